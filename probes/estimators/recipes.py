@@ -1,0 +1,56 @@
+"""The settings that a tuned RFM tries, and when it gives up on each."""
+
+from dataclasses import dataclass
+from itertools import product, starmap
+
+# How many directions of M are kept, which makes every iteration after the first cheap.
+MAX_RANK = 256
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The fields are named as the arguments of `RFMClassifier`."""
+
+    bandwidth: float
+    ridge: float
+    center_gradients: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    settings: tuple[Setting, ...]
+    scale_free: bool
+    iterations: int  # updates of M; iteration 0 is the fit with M = I
+    patience: int | None = None  # stop after this many iterations without a better AUC
+    tolerated_drop: float | None = None  # stop once the AUC is below the best divided by this
+
+    def should_stop(self, aucs: list[float]) -> bool:
+        """Whether one setting is finished, given the validation AUC of each of its iterations so far."""
+        best = max(aucs)
+        stalled = self.patience is not None and len(aucs) - 1 - aucs.index(best) >= self.patience
+        dropped = self.tolerated_drop is not None and aucs[-1] < best / self.tolerated_drop
+        return stalled or dropped
+
+
+RECIPES = {
+    "default": Recipe(
+        (
+            # Centred gradients leave out the linear trend, and so find interactions sooner.
+            Setting(bandwidth=10.0, ridge=1e-3, center_gradients=True),
+            Setting(bandwidth=1.0, ridge=0.1, center_gradients=True),
+            # A noisy linear signal needs the trend, and more shrinkage than the paper ever applies.
+            Setting(bandwidth=10.0, ridge=0.1, center_gradients=False),
+            Setting(bandwidth=1.0, ridge=1.0, center_gradients=False),
+        ),
+        scale_free=True,
+        iterations=8,
+        patience=2,
+    ),
+    # arXiv:2603.17199, appendix B.1. The early stop is that of xrfm, with which the authors fit it.
+    "paper": Recipe(
+        tuple(starmap(Setting, product([1.0, 10.0, 100.0], [5e-4, 1e-3, 1e-2], [False, True]))),
+        scale_free=False,
+        iterations=10,
+        tolerated_drop=1.1,
+    ),
+}

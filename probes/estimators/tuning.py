@@ -1,0 +1,82 @@
+"""Choosing a probe's setting by validation AUC."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ...errors import LakectlError
+from .base import Probe
+from .errors import FitError
+from .inputs import check_learnable, read_rows
+from .validation import check_split, hold_out, validation_auc
+
+
+@dataclass(frozen=True)
+class Candidate:
+    params: dict[str, Any]
+    model: Any
+    auc: float
+
+
+class Search:
+    """The best candidate so far, and why others failed. A tie goes to the earlier one."""
+
+    def __init__(self, targets: np.ndarray) -> None:
+        self.targets = targets  # (validation rows, columns)
+        self.leader: Candidate | None = None
+        self.failure: FitError | None = None
+
+    def offer(self, params: dict[str, Any], model: Any, scores: np.ndarray) -> float:
+        """Return the AUC of a model's validation scores; constant scores raise FitError."""
+        auc = validation_auc(self.targets, scores)
+        if self.leader is None or auc > self.leader.auc:
+            self.leader = Candidate(params, model, auc)
+        return auc
+
+    def fail(self, error: FitError) -> None:
+        # Without the traceback, whose frames would keep the failed fit's matrices alive.
+        self.failure = FitError(str(error))
+
+    def is_settled(self) -> bool:
+        """Whether no later candidate could win."""
+        return self.leader is not None and self.leader.auc == 1
+
+    def best(self) -> Candidate:
+        if self.leader is None:
+            raise FitError(f"Every setting failed. {self.failure}")
+        return self.leader
+
+
+class TunedProbe(Probe):
+    """A probe with `best_params_` (JSON-serialisable) and `best_score_` (their validation AUC)."""
+
+    random_state: Any
+
+    @abstractmethod
+    def _tune(self, states: np.ndarray, targets: np.ndarray, held_out: np.ndarray, search: Search) -> None:
+        """Offer each setting's scores on the `held_out` states to the search, and keep its best model."""
+
+    def fit(self, X: Any, y: Any, X_val: Any = None, y_val: Any = None, groups: Any = None) -> Self:
+        """Fit every setting on X (rows, features) and keep the one with the best AUC on X_val.
+
+        Without X_val, a seeded 20% of X is held out, in whole `groups` (one id a row) if they are given.
+        Validation rows are never fitted on. Several classes share the setting with the best mean AUC.
+        """
+        if (X_val is None) != (y_val is None):
+            raise LakectlError("Only one of X_val and y_val was given. Pass both, or neither.")
+        train = read_rows(self, X, y, reset=True)
+        if X_val is None:
+            train, validation = hold_out(train, groups, self.random_state)
+        else:
+            validation = read_rows(self, X_val, y_val, reset=False)
+        check_learnable(train)
+        check_split(train, validation)
+
+        classes = np.unique(train.labels)
+        search = Search(validation.targets(classes))
+        self._tune(train.states, train.targets(classes), validation.states, search)
+        best = search.best()
+        self.classes_, self.best_params_, self.best_score_ = classes, best.params, best.auc
+        return self

@@ -1,0 +1,338 @@
+"""The probes as classifiers: against plain references, on hard states, and when they cannot be fitted."""
+
+import json
+import pickle
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
+from sklearn.base import clone
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
+from sklearn.utils.estimator_checks import check_estimator
+
+from lakectl.errors import LakectlError
+from lakectl.probes.estimators import FitError, LinearProbe, RFMClassifier, RFMClassifierCV
+from lakectl.probes.estimators.inputs import Rows
+from lakectl.probes.estimators.kernel import pairwise_distances, solve_ridge
+from lakectl.probes.estimators.recipes import RECIPES
+from lakectl.probes.estimators.validation import hold_out
+
+SINGLE = RFMClassifier(ridge=1e-2, iterations=2, device="cpu")
+DEFAULT = RFMClassifierCV(device="cpu")
+PAPER = RFMClassifierCV("paper", device="cpu")
+LINEAR = LinearProbe(device="cpu")
+PROBES = {"single": SINGLE, "default": DEFAULT, "paper": PAPER, "linear": LINEAR}
+
+
+def each(*names):
+    return pytest.mark.parametrize("probe", [PROBES[name] for name in names], ids=names)
+
+
+every_probe = each(*PROBES)
+every_tuned_probe = each("default", "paper", "linear")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """On matrices this small, threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def simulate(rows=100, features=12, signal="linear", noise=0.5, seed=0):
+    """Training states and labels, then 600 test states and labels."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows + 600, features))
+    latent = X[:, 0] * X[:, 1] if signal == "interaction" else X.sum(axis=1) / features**0.5
+    y = (latent + noise * rng.normal(size=len(X)) > 0).astype(int)
+    return X[:rows], y[:rows], X[rows:], y[rows:]
+
+
+def scores_of(probe, X, y, X_test):
+    return clone(probe).fit(X, y).decision_function(X_test)
+
+
+def auc_of(probe, X, y, X_test, y_test):
+    return roc_auc_score(y_test, scores_of(probe, X, y, X_test))
+
+
+def plain_rfm(X, y, X_new, bandwidth, ridge, iterations, center_gradients):
+    """Section 5.2 of arXiv:2603.17199 in float64, with M divided by its largest entry. Yields f(X_new)."""
+    M = np.eye(X.shape[1])
+
+    def distance(A):
+        delta = A[:, None] - X[None]
+        return np.sqrt(((delta @ M) * delta).sum(axis=-1).clip(min=0))
+
+    for _ in range(iterations + 1):
+        D = distance(X)
+        K = np.exp(-D / bandwidth)
+        alpha = np.linalg.solve(K + ridge * np.eye(len(X)), y)
+        yield np.exp(-distance(X_new) / bandwidth) @ alpha
+        slope = np.divide(-K * alpha, bandwidth * D, out=np.zeros_like(D), where=D > 0)
+        gradients = np.einsum("ij,ijd->id", slope, X[:, None] - X[None]) @ M
+        if center_gradients:
+            gradients -= gradients.mean(axis=0)
+        M = gradients.T @ gradients / len(X)
+        M /= M.max()
+
+
+def assert_matches_plain_rfm(X, y, X_new, atol, max_rank=256, **setting):
+    *_, expected = plain_rfm(X, y, X_new, **setting)
+    probe = RFMClassifier(**setting, max_rank=max_rank, device="cpu")
+    assert_allclose(scores_of(probe, X, y, X_new), expected - 0.5, atol=atol)
+
+
+@pytest.mark.parametrize("center", [False, True])
+@pytest.mark.parametrize(("bandwidth", "ridge", "iterations"), [(10, 1e-3, 0), (1, 5e-4, 3), (100, 1e-2, 10)])
+@pytest.mark.parametrize("shape", [(100, 12), (30, 50)], ids=["tall", "wide"])
+def test_rfm_matches_the_plain_one(shape, bandwidth, ridge, iterations, center):
+    X, y, X_test, _ = simulate(*shape, signal="interaction")
+    setting = {"bandwidth": bandwidth, "ridge": ridge, "iterations": iterations, "center_gradients": center}
+    assert_matches_plain_rfm(X, y, X_test[:50], atol=5e-3, **setting)
+
+
+def test_a_capped_rank_loses_little_on_a_decaying_spectrum():
+    X, y, X_test, _ = simulate(100, 80, signal="interaction")
+    decay = 0.85 ** np.arange(80)
+    setting = {"bandwidth": 10, "ridge": 1e-3, "iterations": 3, "center_gradients": True}
+    assert_matches_plain_rfm(X * decay, y, X_test[:50] * decay, atol=5e-3, max_rank=32, **setting)
+
+
+def test_the_paper_recipe_matches_a_plain_grid_search():
+    X, y, X_val, y_val = simulate(60, 5, signal="interaction")
+    X_val, y_val = X_val[:100], y_val[:100]
+    aucs = {}
+    for bandwidth, ridge, center in product([1, 10, 100], [5e-4, 1e-3, 1e-2], [False, True]):
+        best = 0
+        for iteration, scores in enumerate(plain_rfm(X, y, X_val, bandwidth, ridge, 10, center)):
+            aucs[bandwidth, ridge, center, iteration] = auc = roc_auc_score(y_val, scores)
+            if auc < (best := max(best, auc)) / 1.1:
+                break
+    probe = clone(PAPER).fit(X, y, X_val, y_val)
+    kept = tuple(probe.best_params_[key] for key in ["bandwidth", "ridge", "center_gradients", "iterations"])
+    assert probe.best_score_ == pytest.approx(max(aucs.values()), abs=2e-3)
+    assert probe.best_score_ == pytest.approx(aucs[kept], abs=2e-3)
+
+
+def test_stopping_rules():
+    assert not RECIPES["paper"].should_stop([0.8, 0.75, 0.74, 0.73])
+    assert RECIPES["paper"].should_stop([0.8, 0.72])
+    assert not RECIPES["default"].should_stop([0.6, 0.8, 0.5])
+    assert RECIPES["default"].should_stop([0.6, 0.8, 0.79, 0.8])
+
+
+@pytest.mark.parametrize("ridge", [1e-3, 10])
+@pytest.mark.parametrize("shape", [(200, 30), (40, 100)], ids=["tall", "wide"])
+def test_ridge_matches_scikit_learn_at_real_magnitudes(shape, ridge):
+    X, y, X_test, y_test = simulate(*shape)
+    scale = np.r_[3e3, 1e3, np.ones(shape[1] - 2)]
+    X, X_test = ((states * scale + 10 * scale).astype(np.float32) for states in (X, X_test))
+    X, y = np.r_[X, X[:5]], np.r_[y, 1 - y[:5]]  # duplicates that contradict each other
+    expected = Ridge(alpha=ridge, solver="svd").fit(X.astype(float), y).predict(X_test.astype(float))
+    probe = LinearProbe([ridge], device="cpu").fit(X, y, X_test, y_test)
+    assert_allclose(probe.decision_function(X_test), expected - 0.5, atol=1e-4)
+
+
+def test_ridge_keeps_its_best_setting():
+    data = simulate(60, 50)
+    aucs = {ridge: LinearProbe([ridge]).fit(*data).best_score_ for ridge in LINEAR.ridges}
+    assert clone(LINEAR).fit(*data).best_params_ == {"ridge": max(aucs, key=aucs.get)}
+
+
+@each("default", "paper")
+def test_rfm_finds_an_interaction_that_ridge_cannot(probe):
+    data = simulate(400, 16, signal="interaction", noise=0)
+    assert auc_of(LINEAR, *data) < 0.6
+    assert auc_of(probe, *data) > 0.9
+
+
+def test_the_default_recipe_keeps_up_with_ridge_on_a_noisy_linear_signal():
+    data = [simulate(400, 300, noise=1, seed=seed) for seed in range(3)]
+    assert np.mean([auc_of(DEFAULT, *one) - auc_of(LINEAR, *one) for one in data]) >= 0
+
+
+@every_probe
+def test_shuffled_labels_score_at_chance(probe):
+    X, y, X_test, y_test = simulate()
+    rng = np.random.default_rng(1)
+    assert auc_of(probe, X, rng.permutation(y), X_test, rng.permutation(y_test)) == pytest.approx(
+        0.5, abs=0.07
+    )
+
+
+@every_probe
+def test_several_classes(probe):
+    X, _, X_test, _ = simulate(150, 6)
+    y, y_test = (np.array(list("ABC"))[states[:, :3].argmax(axis=1)] for states in (X, X_test))
+    fitted = clone(probe).fit(X, y)
+    assert fitted.decision_function(X_test).shape == (600, 3)
+    assert fitted.score(X_test, y_test) > 0.85
+
+
+def test_each_class_is_fitted_alone_against_the_rest():
+    X, _, X_test, _ = simulate()
+    y = X[:, :3].argmax(axis=1)
+    alone = np.stack([scores_of(SINGLE, X, y == label, X_test) for label in range(3)], axis=1)
+    assert_allclose(scores_of(SINGLE, X, y, X_test), alone, atol=2e-3)
+
+
+@each("default", "paper")
+def test_best_params_repeat_the_fit_without_the_validation_rows(probe):
+    X, y, X_val, y_val = simulate(signal="interaction")
+    tuned = clone(probe).fit(X, y, X_val, y_val)
+    again = RFMClassifier(**json.loads(json.dumps(tuned.best_params_)), device="cpu")
+    assert_allclose(scores_of(again, X, y, X_val), tuned.decision_function(X_val), atol=2e-3)
+    assert roc_auc_score(y_val, tuned.decision_function(X_val)) == pytest.approx(tuned.best_score_, abs=1e-3)
+
+
+def test_the_hold_out_is_seeded_keeps_groups_whole_and_shares_a_rare_class():
+    groups = np.repeat(np.arange(50), 4)
+    rows = Rows(groups[:, None], np.isin(np.arange(200), [3, 77]))
+    splits = [hold_out(rows, groups, seed) for seed in (0, 0, 1)]
+    for train, validation in splits:
+        assert not set(train.states.flat) & set(validation.states.flat)
+        assert len(validation.labels) == pytest.approx(40, abs=4)
+        assert train.labels.sum() == validation.labels.sum() == 1
+    assert_array_equal(splits[0][1].states, splits[1][1].states)
+    assert not np.array_equal(splits[0][1].states, splits[2][1].states)
+
+
+@every_probe
+def test_a_huge_offset_and_constant_features_change_nothing(probe):
+    X, y, X_test, _ = simulate()
+    X, X_test = ((np.round(states * 64) / 64).astype(np.float32) for states in (X, X_test))  # exact at 1e5
+    expected = scores_of(probe, X, y, X_test)
+    X[:, 0] += 1e5
+    X_test[:, 0] += 1e5
+    assert_allclose(scores_of(probe, X, y, X_test), expected, atol=1e-6)
+    X, X_test = (np.pad(states, [(0, 0), (0, 3)], constant_values=777.7) for states in (X, X_test))
+    assert_allclose(scores_of(probe, X, y, X_test), expected, atol=5e-3)
+
+
+@pytest.mark.parametrize("scale", [1e4, 1e-4, np.r_[1e4, np.ones(10), 1e3]], ids=["up", "down", "two-huge"])
+def test_the_default_recipe_is_scale_free(scale):
+    X, y, X_test, y_test = simulate(200, signal="interaction")
+    expected = auc_of(DEFAULT, X, y, X_test, y_test)
+    assert auc_of(DEFAULT, X * scale, y, X_test * scale, y_test) == pytest.approx(expected, abs=1e-3)
+
+
+def test_duplicate_rows_only_divide_the_ridge():
+    X, y, X_test, _ = simulate()
+    tripled = scores_of(clone(SINGLE).set_params(ridge=3e-2), np.tile(X, (3, 1)), np.tile(y, 3), X_test)
+    assert_allclose(tripled, scores_of(SINGLE, X, y, X_test), atol=2e-3)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=50)
+@given(st.integers(0, 2**16), st.integers(2, 40), st.integers(1, 40), st.floats(0, 5), st.floats(-4, 4))
+def test_distances_do_not_cancel(seed, rows, features, log_gap, log_scale):
+    rng = np.random.default_rng(seed)
+    points = rng.normal(size=(rows, features))
+    points[:, 0] += rng.choice([-1, 1], rows) * 10**log_gap  # two far clusters, which no centring mends
+    points = torch.from_numpy(np.r_[points, points[:2]] * 10**log_scale).float()
+    # With no absolute tolerance, the diagonal and the duplicates must be exactly 0.
+    assert_allclose(pairwise_distances(points, points), cdist(points, points), rtol=1e-3, atol=0)
+
+
+def test_an_indefinite_kernel_is_solved_and_a_singular_one_refused():
+    targets = torch.tensor([[1.0], [0.0]])
+    assert_allclose(
+        solve_ridge(torch.tensor([[0.0, 2.0], [2.0, 0.0]]), targets, 1), [[-1 / 3], [2 / 3]], 1e-5
+    )
+    with pytest.raises(FitError, match=r"no solution.*larger ridge"):
+        solve_ridge(torch.ones(2, 2), targets, 1e-12)
+
+
+@each("single", "paper")
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_vanished_kernel_is_a_failure(probe, copies):
+    X, y, _, _ = simulate()
+    with pytest.raises(FitError, match=r"kernel vanishes.*default recipe"):
+        clone(probe).fit(np.tile(X, (copies, 1)) * 1e4, np.tile(y, copies))
+
+
+def test_settings_that_fail_are_passed_over():
+    X, y, _, _ = simulate()
+    assert clone(PAPER).fit(X * 100, y).best_params_["bandwidth"] == 100
+
+
+@every_probe
+def test_identical_states_and_one_class_are_failures(probe):
+    X, y, _, _ = simulate()
+    with pytest.raises(FitError, match="states are identical"):
+        clone(probe).fit(np.tile(X[0], (100, 1)), y)
+    with pytest.raises(FitError, match=r"one class.*\{1: \d+\}"):
+        clone(probe).fit(X, np.ones_like(y))
+
+
+@every_tuned_probe
+def test_validation_rows_that_cannot_rank_settings_are_a_failure(probe):
+    X, y, _, _ = simulate()
+    with pytest.raises(FitError, match=r"Too few rows.*\{0: 8, 1: 1\} in training, \{0: 2\} in validation"):
+        clone(probe).fit(X[:11], [0] * 10 + [1])
+    with pytest.raises(FitError, match="Too few rows"):
+        clone(probe).fit(X, y, groups=["one question"] * 100)
+    with pytest.raises(FitError, match="same score"):
+        clone(probe).fit(X, y, np.zeros((10, 12)), [0, 1] * 5)
+
+
+@pytest.mark.parametrize(
+    ("probe", "arguments", "message"),
+    [
+        (RFMClassifier(bandwidth=0), {}, "bandwidth is 0"),
+        (RFMClassifier(iterations=-1), {}, "iterations is -1"),
+        (RFMClassifier(device="abacus"), {}, "device 'abacus'"),
+        (RFMClassifierCV("best"), {}, "Unknown recipe 'best'"),
+        (LinearProbe(ridges=()), {}, "one or more"),
+        (LinearProbe(ridges=[-1]), {}, "ridge is -1"),
+        (LinearProbe(), {"groups": [1, 2]}, "one per row"),
+        (LinearProbe(), {"X_val": np.eye(12)}, "both, or neither"),
+        (LinearProbe(), {"X_val": np.eye(2), "y_val": [0, 1]}, "12 features"),
+        (LinearProbe(), {"X_val": np.full((2, 12), np.nan), "y_val": [0, 1]}, "NaN"),
+    ],
+)
+def test_bad_arguments(probe, arguments, message):
+    with pytest.raises(LakectlError, match=message):
+        probe.fit(*simulate()[:2], **arguments)
+
+
+@each("single", "default", "linear")
+def test_numpy_torch_xarray_and_a_pickle_give_the_same_scores(probe):
+    X, y, _, _ = simulate()
+    tensor = torch.from_numpy(X).bfloat16().requires_grad_()
+    X = tensor.detach().float().numpy()
+    fitted = clone(probe).fit(X, y)
+    expected = fitted.decision_function(X)
+    assert_array_equal(scores_of(probe, tensor, torch.from_numpy(y), tensor), expected)
+    assert_array_equal(scores_of(probe, xr.DataArray(X), xr.DataArray(y), xr.DataArray(X)), expected)
+    assert_array_equal(pickle.loads(pickle.dumps(fitted)).decision_function(X), expected)
+
+
+@every_probe
+def test_the_global_state_of_torch_is_neither_used_nor_changed(probe):
+    X, y, X_test, _ = simulate(40, 60)
+    expected = scores_of(probe, X, y, X_test)
+    random_state = torch.get_rng_state()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.device("meta"), torch.autocast("cpu"):
+            assert_array_equal(scores_of(probe, X, y, X_test), expected)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@every_probe
+def test_the_scikit_learn_contract(probe):
+    check_estimator(probe)
