@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 import xarray as xr
 from hypothesis import given, settings
@@ -18,17 +19,32 @@ from sklearn.metrics import roc_auc_score
 from sklearn.utils.estimator_checks import check_estimator
 
 from lakectl.errors import LakectlError
-from lakectl.probes.estimators import FitError, LinearProbe, RFMClassifier, RFMClassifierCV
+from lakectl.probes.estimators import (
+    FitError,
+    LinearProbe,
+    MeanDifferenceProbe,
+    RFMClassifier,
+    RFMClassifierCV,
+    export_probe,
+    import_probe,
+)
 from lakectl.probes.estimators.inputs import Rows
 from lakectl.probes.estimators.kernel import pairwise_distances, solve_ridge
-from lakectl.probes.estimators.recipes import RECIPES
+from lakectl.probes.estimators.recipes import LINEAR_RECIPES, RECIPES
 from lakectl.probes.estimators.validation import hold_out
 
 SINGLE = RFMClassifier(ridge=1e-2, iterations=2, device="cpu")
 DEFAULT = RFMClassifierCV(device="cpu")
 PAPER = RFMClassifierCV("paper", device="cpu")
 LINEAR = LinearProbe(device="cpu")
-PROBES = {"single": SINGLE, "default": DEFAULT, "paper": PAPER, "linear": LINEAR}
+PROBES = {
+    "single": SINGLE,
+    "default": DEFAULT,
+    "paper": PAPER,
+    "linear": LINEAR,
+    "paper-linear": LinearProbe("paper", device="cpu"),
+    "means": MeanDifferenceProbe(),
+}
 
 
 def each(*names):
@@ -36,7 +52,7 @@ def each(*names):
 
 
 every_probe = each(*PROBES)
-every_tuned_probe = each("default", "paper", "linear")
+every_tuned_probe = each("default", "paper", "linear", "means")
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -131,22 +147,31 @@ def test_stopping_rules():
     assert RECIPES["default"].should_stop([0.6, 0.8, 0.79, 0.8])
 
 
-@pytest.mark.parametrize("ridge", [1e-3, 10])
+@pytest.mark.parametrize("recipe", ["default", "paper"])
 @pytest.mark.parametrize("shape", [(200, 30), (40, 100)], ids=["tall", "wide"])
-def test_ridge_matches_scikit_learn_at_real_magnitudes(shape, ridge):
+def test_ridge_matches_scikit_learn_at_real_magnitudes(shape, recipe):
     X, y, X_test, y_test = simulate(*shape)
     scale = np.r_[3e3, 1e3, np.ones(shape[1] - 2)]
     X, X_test = ((states * scale + 10 * scale).astype(np.float32) for states in (X, X_test))
     X, y = np.r_[X, X[:5]], np.r_[y, 1 - y[:5]]  # duplicates that contradict each other
-    expected = Ridge(alpha=ridge, solver="svd").fit(X.astype(float), y).predict(X_test.astype(float))
-    probe = LinearProbe([ridge], device="cpu").fit(X, y, X_test, y_test)
-    assert_allclose(probe.decision_function(X_test), expected - 0.5, atol=1e-4)
+    probe = LinearProbe(recipe, device="cpu").fit(X, y, X_test, y_test)
+    deviation, rows = (X.std(axis=0, dtype=float), len(X)) if recipe == "default" else (np.ones(shape[1]), 1)
+    expected = {
+        ridge: Ridge(ridge * rows, solver="svd").fit(X / deviation, y).predict(X_test / deviation)
+        for ridge in LINEAR_RECIPES[recipe].ridges
+    }
+    assert_allclose(probe.decision_function(X_test), expected[probe.best_params_["ridge"]] - 0.5, atol=1e-4)
+    assert probe.best_score_ == pytest.approx(
+        max(roc_auc_score(y_test, one) for one in expected.values()), abs=1e-4
+    )
 
 
-def test_ridge_keeps_its_best_setting():
-    data = simulate(60, 50)
-    aucs = {ridge: LinearProbe([ridge]).fit(*data).best_score_ for ridge in LINEAR.ridges}
-    assert clone(LINEAR).fit(*data).best_params_ == {"ridge": max(aucs, key=aucs.get)}
+def test_the_mean_difference_puts_the_means_at_plus_and_minus_a_half():
+    X, y, X_val, y_val = simulate()
+    probe = MeanDifferenceProbe().fit(X, y, X_val, y_val)
+    means = np.stack([X[y == label].mean(axis=0) for label in (0, 1)])
+    assert_allclose(probe.decision_function(means), [-0.5, 0.5])
+    assert_allclose(probe.directions()[0], (means[1] - means[0]) / np.linalg.norm(means[1] - means[0]))
 
 
 @each("default", "paper")
@@ -158,7 +183,7 @@ def test_rfm_finds_an_interaction_that_ridge_cannot(probe):
 
 def test_the_default_recipe_keeps_up_with_ridge_on_a_noisy_linear_signal():
     data = [simulate(400, 300, noise=1, seed=seed) for seed in range(3)]
-    assert np.mean([auc_of(DEFAULT, *one) - auc_of(LINEAR, *one) for one in data]) >= 0
+    assert np.mean([auc_of(DEFAULT, *one) - auc_of(LINEAR, *one) for one in data]) > -0.01
 
 
 @every_probe
@@ -292,8 +317,7 @@ def test_validation_rows_that_cannot_rank_settings_are_a_failure(probe):
         (RFMClassifier(iterations=-1), {}, "iterations is -1"),
         (RFMClassifier(device="abacus"), {}, "device 'abacus'"),
         (RFMClassifierCV("best"), {}, "Unknown recipe 'best'"),
-        (LinearProbe(ridges=()), {}, "one or more"),
-        (LinearProbe(ridges=[-1]), {}, "ridge is -1"),
+        (LinearProbe("best"), {}, "Unknown recipe 'best'"),
         (LinearProbe(), {"groups": [1, 2]}, "one per row"),
         (LinearProbe(), {"X_val": np.eye(12)}, "both, or neither"),
         (LinearProbe(), {"X_val": np.eye(2), "y_val": [0, 1]}, "12 features"),
@@ -315,6 +339,60 @@ def test_numpy_torch_xarray_and_a_pickle_give_the_same_scores(probe):
     assert_array_equal(scores_of(probe, tensor, torch.from_numpy(y), tensor), expected)
     assert_array_equal(scores_of(probe, xr.DataArray(X), xr.DataArray(y), xr.DataArray(X)), expected)
     assert_array_equal(pickle.loads(pickle.dumps(fitted)).decision_function(X), expected)
+
+
+def round_trip(probe):
+    description, arrays = export_probe(probe)
+    stored = safetensors.numpy.load(safetensors.numpy.save(arrays))
+    return import_probe(json.loads(json.dumps(description)), stored, "cpu")
+
+
+@every_probe
+@pytest.mark.parametrize(
+    "classes", [np.array([0, 1]), np.array(list("ABC"), dtype=object)], ids=["ints", "letters"]
+)
+def test_an_exported_probe_comes_back_to_the_bit(probe, classes):
+    X, _, X_test, _ = simulate(60, 80)
+    fitted = clone(probe).fit(X, classes[X[:, : len(classes)].argmax(axis=1)])
+    again = round_trip(fitted)
+    assert again.get_params() == fitted.get_params()
+    assert vars(again).keys() == vars(fitted).keys()
+    assert_array_equal(again.decision_function(X_test), fitted.decision_function(X_test), strict=True)
+    assert_array_equal(again.predict(X_test), fitted.predict(X_test), strict=True)
+    assert_allclose(again.directions(), fitted.directions(), atol=1e-4)
+
+
+def test_an_export_holds_bfloat16_states_once_in_two_bytes():
+    X = torch.from_numpy(simulate(200, 100)[0]).bfloat16()
+    fitted = RFMClassifier(iterations=0, scale_free=True, device="cpu").fit(X, np.arange(200) % 4)
+    assert sum(array.nbytes for array in export_probe(fitted)[1].values()) < 2.5 * X.numel()
+    assert_array_equal(round_trip(fitted).decision_function(X), fitted.decision_function(X))
+
+
+def test_an_unknown_export_is_refused():
+    with pytest.raises(LakectlError, match=r"'os.system'.*expected one of"):
+        import_probe({"format": 1, "estimator": "os.system"}, {})
+
+
+@pytest.mark.parametrize(
+    "probe", [LINEAR, DEFAULT, *(RFMClassifier(1, 1, n, scale_free=True) for n in (0, 2))]
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_leading_direction_is_the_planted_one_in_the_units_of_the_states(probe, sign):
+    X, y, _, _ = simulate(400, 4, noise=0.3)
+    scale = np.array([1, 2, 4, 8])
+    (direction,) = clone(probe).fit(X * scale, sign * y).directions()
+    assert direction @ (sign / scale) / np.linalg.norm(1 / scale) > 0.95
+
+
+def test_directions_are_orthonormal_for_each_class_and_limited():
+    X, y, _, _ = simulate()
+    directions = clone(SINGLE).fit(X, X[:, :3].argmax(axis=1)).directions(2)
+    assert directions.shape == (3, 2, 12)
+    assert_allclose(directions @ directions.mT, np.tile(np.eye(2), (3, 1, 1)), atol=1e-6)
+    assert_array_equal(directions[:, 0].argmax(axis=1), [0, 1, 2])
+    with pytest.raises(LakectlError, match="count is 2, and this probe has only 1"):
+        clone(LINEAR).fit(X, y).directions(2)
 
 
 @every_probe

@@ -7,7 +7,8 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from .inputs import read_states
+from ...errors import LakectlError
+from .inputs import check_count, read_states
 
 # Probes regress on labels of 0 and 1, and scikit-learn puts the boundary at a score of 0.
 BOUNDARY = 0.5
@@ -21,6 +22,27 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
     @abstractmethod
     def _scores(self, states: np.ndarray) -> np.ndarray:
         """(rows, columns), with the columns of `Rows.targets`."""
+
+    @abstractmethod
+    def _directions(self) -> list[np.ndarray]:
+        """For each column, all its directions (r, features), signed but of any length."""
+
+    def directions(self, count: int = 1) -> np.ndarray:
+        """The leading unit vectors in the space of the input states, pointing towards the class.
+
+        (count, features) for two classes, where the class is `classes_[1]`; else (classes, count, features).
+        """
+        check_is_fitted(self, "classes_")
+        check_count("count", count, least=1)
+        columns = self._directions()
+        if count > (available := min(map(len, columns))):
+            raise LakectlError(
+                f"count is {count}, and this probe has only {available}. Ask for fewer directions."
+            )
+        vectors = np.stack([column[:count] for column in columns])
+        lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+        vectors = vectors / np.where(lengths > 0, lengths, 1)
+        return vectors[0] if len(self.classes_) == 2 else vectors
 
     def decision_function(self, X: Any) -> np.ndarray:
         """(rows,) for two classes, where positive means `classes_[1]`; otherwise (rows, classes)."""

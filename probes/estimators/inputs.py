@@ -37,6 +37,11 @@ class Rows:
         return dict(zip(classes.tolist(), counts.tolist(), strict=True))
 
 
+def row_blocks(rows: int, size: int = 2048) -> Iterator[slice]:
+    """Working a block at a time keeps temporary arrays small beside the states."""
+    return (slice(start, start + size) for start in range(0, rows, size))
+
+
 def from_torch(values: Any) -> Any:
     """scikit-learn reads numpy and xarray itself, but not a tensor in bfloat16, on a GPU or in a graph."""
     if not isinstance(values, torch.Tensor):

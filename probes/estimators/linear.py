@@ -1,4 +1,4 @@
-"""The linear probe of arXiv:2603.17199, appendix B.1."""
+"""Linear probes: the ridge regression of arXiv:2603.17199, appendix B.1, and the difference of means."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,52 +6,32 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...errors import LakectlError
 from .base import BOUNDARY
 from .device import Device, resolve_device, to_tensor
 from .errors import FitError
-from .inputs import check_positive
+from .inputs import row_blocks
+from .recipes import LINEAR_RECIPES, find_recipe
+from .scaling import class_means, standardizing_gain
 from .tuning import Search, TunedProbe
 
 # Eigenvalues below this share of the largest are float64's rounding of zero.
 NULL_EIGENVALUE = 1e-15
 
+Affine = tuple[np.ndarray, np.ndarray]  # weights (columns, d) and intercepts (columns,)
 
-class LinearProbe(TunedProbe):
-    """Ridge regression on 0/1 labels with an unpenalised intercept, tuned by validation AUC.
 
-    Minimises |y - Xw - b|^2 + ridge |w|^2 on the states as given. After `fit`, the scores are
-    `X @ coef_.T + intercept_`.
-    """
+class AffineProbe(TunedProbe):
+    """After `fit`, the scores are `X @ coef_.T + intercept_`."""
 
-    def __init__(
-        self,
-        ridges: Sequence[float] = (1e-3, 1e-2, 1e-1, 1, 10),
-        device: Device = None,
-        random_state: Any = 0,
+    coef_: np.ndarray
+    intercept_: np.ndarray
+
+    def _keep_best(
+        self, candidates: Iterator[tuple[dict[str, Any], Affine]], held_out: np.ndarray, search: Search
     ) -> None:
-        self.ridges = ridges
-        self.device = device
-        self.random_state = random_state
-
-    def _tune(self, states: np.ndarray, targets: np.ndarray, held_out: np.ndarray, search: Search) -> None:
-        if np.ndim(self.ridges) != 1 or len(self.ridges) == 0:
-            raise LakectlError(f"ridges is {self.ridges!r}; expected one or more numbers, such as (0.1, 1).")
-        for ridge in self.ridges:
-            check_positive("A ridge", ridge)
-
-        # A Gram matrix squares the ratio of huge to ordinary coordinates, which float32 cannot hold.
-        # So this works in float64, and an accelerator that may lack it leaves the work to the CPU.
-        device = resolve_device(self.device)
-        device = device if device.type == "cuda" else torch.device("cpu")
-        mean, prevalence = states.mean(axis=0, dtype=np.float64), targets.mean(axis=0)
-        path = ridge_path(
-            to_tensor(states - mean, device), to_tensor(targets - prevalence, device), self.ridges
-        )
-        for ridge, coef in zip(self.ridges, path, strict=True):
-            model = coef, prevalence - coef @ mean - BOUNDARY
+        for params, model in candidates:
             try:
-                search.offer({"ridge": float(ridge)}, model, _affine(held_out, *model))
+                search.offer(params, model, _affine(held_out, *model))
             except FitError as error:
                 search.fail(error)
         self.coef_, self.intercept_ = search.best().model
@@ -59,18 +39,77 @@ class LinearProbe(TunedProbe):
     def _scores(self, states: np.ndarray) -> np.ndarray:
         return _affine(states, self.coef_, self.intercept_)
 
+    def _directions(self) -> list[np.ndarray]:
+        return list(self.coef_[:, None])
 
-def ridge_path(x: torch.Tensor, y: torch.Tensor, ridges: Sequence[float]) -> Iterator[np.ndarray]:
-    """Weights (columns, d) for each ridge from one eigendecomposition. x (n, d) and y are centred."""
-    primal = x.shape[0] > x.shape[1]
-    values, vectors = torch.linalg.eigh(x.T @ x if primal else x @ x.T)  # (m,), (m, m); m = min(n, d)
+
+class LinearProbe(AffineProbe):
+    """Ridge regression on 0/1 labels with an unpenalised intercept, tuned by validation AUC.
+
+    The "paper" recipe minimises |y - Xw - b|^2 + ridge |w|^2 on the states as given. The "default" one
+    standardises the features and takes the mean of the squared errors, so its ridges suit any states.
+    """
+
+    def __init__(self, recipe: str = "default", device: Device = None, random_state: Any = 0) -> None:
+        self.recipe = recipe
+        self.device = device
+        self.random_state = random_state
+
+    def _tune(self, states: np.ndarray, targets: np.ndarray, held_out: np.ndarray, search: Search) -> None:
+        recipe = find_recipe(LINEAR_RECIPES, self.recipe)
+        # A Gram matrix squares the ratio of huge to ordinary coordinates, which float32 cannot hold.
+        # So this works in float64, and an accelerator that may lack it leaves the work to the CPU.
+        device = resolve_device(self.device)
+        device = device if device.type == "cuda" else torch.device("cpu")
+        mean, prevalence = states.mean(axis=0, dtype=np.float64), targets.mean(axis=0)
+        gain = standardizing_gain(states) if recipe.scale_free else np.ones_like(mean)
+        ridges = np.multiply(recipe.ridges, len(states) if recipe.scale_free else 1).tolist()
+        path = ridge_path(states, mean, gain, to_tensor(targets - prevalence, device), ridges)
+        candidates = (
+            ({"ridge": ridge}, (coef, prevalence - coef @ mean - BOUNDARY))
+            for ridge, coef in zip(recipe.ridges, path, strict=True)
+        )
+        self._keep_best(candidates, held_out, search)
+
+
+class MeanDifferenceProbe(AffineProbe):
+    """Projects on the mean of a class less the mean of the rest, which score +0.5 and -0.5.
+
+    It has no setting: the validation rows only give `best_score_`.
+    """
+
+    def __init__(self, random_state: Any = 0) -> None:
+        self.random_state = random_state
+
+    def _tune(self, states: np.ndarray, targets: np.ndarray, held_out: np.ndarray, search: Search) -> None:
+        inside, outside = class_means(states, targets)
+        squared = np.square(inside - outside).sum(axis=1, keepdims=True)
+        coef = (inside - outside) / np.where(squared > 0, squared, 1)
+        self._keep_best(iter([({}, (coef, -(coef * (inside + outside)).sum(axis=1) / 2))]), held_out, search)
+
+
+def ridge_path(
+    states: np.ndarray, mean: np.ndarray, gain: np.ndarray, y: torch.Tensor, ridges: Sequence[float]
+) -> Iterator[np.ndarray]:
+    """Weights (columns, d) on the raw states for each ridge, from one eigendecomposition. y is centred."""
+    n, d = states.shape
+    if primal := n > d:
+        gram, right = y.new_zeros(d, d), y.new_zeros(d, y.shape[1])
+        for rows in row_blocks(n):
+            x = to_tensor((states[rows] - mean) * gain, y.device)
+            gram.addmm_(x.T, x)
+            right.addmm_(x.T, y[rows])
+    else:
+        x = to_tensor((states - mean) * gain, y.device)
+        gram, right = x @ x.T, y
+    values, vectors = torch.linalg.eigh(gram)  # (m,), (m, m); m = min(n, d)
     # Duplicate rows leave null directions, whose rounding error a small ridge would magnify.
     kept = values > NULL_EIGENVALUE * values[-1]
     values, vectors = values[kept], vectors[:, kept]
-    rotated = vectors.T @ (x.T @ y if primal else y)  # (m, columns)
+    rotated = vectors.T @ right  # (m, columns)
     for ridge in ridges:
         solution = vectors @ (rotated / (values + ridge)[:, None])  # (m, columns)
-        yield (solution.T if primal else solution.T @ x).numpy(force=True)
+        yield (solution.T if primal else solution.T @ x).numpy(force=True) * gain
 
 
 def _affine(states: np.ndarray, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:

@@ -1,12 +1,16 @@
-"""A fitted RFM: plain arrays, and how they score new states."""
+"""A fitted RFM: plain arrays, how they score new states, and the directions that they use."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .device import full_precision, to_tensor
+from .inputs import row_blocks
 from .kernel import laplace_kernel, pairwise_distances
+from .metric import NEGLIGIBLE, Metric, gradient_weights, predictor_gradients
+from .recipes import MAX_RANK
 from .scaling import Scaling
 
 BLOCK_ROWS = 256
@@ -14,40 +18,84 @@ BLOCK_ROWS = 256
 
 @dataclass(frozen=True)
 class Predictor:
-    """One class against the rest: intercept + sum_i alpha_i exp(-|x factor - center_i| / bandwidth)."""
+    """A term of one column's score: intercept + sum_i alpha_i exp(-|x factor - center_i| / bandwidth)."""
 
+    column: int
     factor: np.ndarray | None  # (d, r) with M = factor factor^T, leading direction first; None for M = I
-    centers: np.ndarray  # (n, r)
+    centers: np.ndarray | None  # (n, r); None for M = I, whose centres are the machine's states
     alpha: np.ndarray  # (n,)
     bandwidth: float
     intercept: float
-
-    def scores(self, states: torch.Tensor) -> torch.Tensor:
-        """(m,) for scaled states (m, d). Blocks bound the memory."""
-        centers, alpha = to_tensor(self.centers, states.device), to_tensor(self.alpha, states.device)
-        factor = None if self.factor is None else to_tensor(self.factor, states.device)
-        scores = []
-        for block in states.split(BLOCK_ROWS):
-            # BLAS rounds differently for each shape. With one shape, a score does not depend on its batch.
-            padded = torch.nn.functional.pad(block, (0, 0, 0, BLOCK_ROWS - len(block)))
-            points = padded if factor is None else padded @ factor  # (BLOCK_ROWS, r)
-            kernel = laplace_kernel(pairwise_distances(points, centers)[: len(block)], self.bandwidth)
-            scores.append(kernel_scores(kernel, alpha, self.intercept))
-        return torch.cat(scores)
 
 
 @dataclass(frozen=True)
 class Machine:
     scaling: Scaling
+    states: np.ndarray | None  # (n, d), unscaled; kept only if some predictor has M = I
     predictors: tuple[Predictor, ...]
+    contrasts: np.ndarray  # (columns, d): the mean of each class less the mean of the rest
 
     def scores(self, states: np.ndarray, device: torch.device) -> np.ndarray:
-        """(m, columns) for raw states (m, d)."""
-        scaled = to_tensor(self.scaling.apply(states), device)
+        """(m, columns) for raw states (m, d). Blocks bound the memory."""
+        scores = np.zeros((len(states), len(self.contrasts)), np.float32)
+        shared = self._scaled_states(device)
+        terms = [
+            (each, *(None if a is None else to_tensor(a, device) for a in (each.factor, each.centers)))
+            for each in self.predictors
+        ]
         with full_precision(device):
-            return torch.stack([each.scores(scaled) for each in self.predictors], dim=1).numpy(force=True)
+            for rows in row_blocks(len(states), BLOCK_ROWS):
+                block = to_tensor(self.scaling.apply(states[rows]), device)
+                # BLAS rounds differently for each shape. With one shape, a score does not depend on its batch.
+                padded = torch.nn.functional.pad(block, (0, 0, 0, BLOCK_ROWS - len(block)))
+                plain = pairwise_distances(padded, shared)
+                for each, factor, centers in terms:
+                    own = (
+                        plain
+                        if factor is None or centers is None
+                        else pairwise_distances(padded @ factor, centers)
+                    )
+                    kernel = laplace_kernel(own[: len(block)], each.bandwidth)
+                    term = kernel_scores(kernel, to_tensor(each.alpha, device), each.intercept)
+                    scores[rows, each.column] += term.numpy(force=True)
+        return scores
+
+    def directions(self, device: torch.device) -> list[np.ndarray]:
+        """For each column, the eigenvectors (r, d) of its M on the raw states, leading first."""
+        directions = []
+        for column, contrast in enumerate(self.contrasts):
+            factors = [
+                self.scaling.gain[:, None] * self._factor(each, device)
+                for each in self.predictors
+                if each.column == column
+            ]
+            # An average of fits has the average of their matrices, each with a trace of 1.
+            joined = np.hstack([factor / np.linalg.norm(factor) for factor in factors], dtype=np.float64)
+            _, values, vectors = np.linalg.svd(joined.T, full_matrices=False)
+            vectors = vectors[values > NEGLIGIBLE * values[0]]
+            directions.append(np.where((vectors @ contrast)[:, None] < 0, -vectors, vectors))
+        return directions
+
+    def _scaled_states(self, device: torch.device) -> Tensor:
+        states = self.scaling.origin[None][:0] if self.states is None else self.states
+        return to_tensor(self.scaling.apply(states), device)
+
+    def _factor(self, predictor: Predictor, device: torch.device) -> np.ndarray:
+        """M = I prefers no direction, so the predictor's gradient outer product stands in for it."""
+        if predictor.factor is not None:
+            return predictor.factor
+        with full_precision(device):
+            points = self._scaled_states(device)
+            distances = pairwise_distances(points, points)
+            weights = gradient_weights(laplace_kernel(distances, predictor.bandwidth), distances, points)
+            gradients = predictor_gradients(
+                Metric(points), weights, to_tensor(predictor.alpha, device), MAX_RANK
+            )
+            factor = gradients.next_metric(center=False).factor()
+        assert factor is not None
+        return factor.numpy(force=True)
 
 
-def kernel_scores(kernel: torch.Tensor, alpha: torch.Tensor, intercept: float) -> torch.Tensor:
+def kernel_scores(kernel: Tensor, alpha: Tensor, intercept: float) -> Tensor:
     # The terms nearly cancel; torch's cascaded sum loses less than BLAS, and rounds every row alike.
     return (kernel * alpha).sum(dim=1) + intercept  # (m, n) -> (m,)

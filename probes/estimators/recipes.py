@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 from itertools import product, starmap
+from typing import TypeVar
+
+from ...errors import LakectlError
+
+R = TypeVar("R")
 
 # How many directions of M are kept, which makes every iteration after the first cheap.
 MAX_RANK = 256
@@ -54,3 +59,22 @@ RECIPES = {
         tolerated_drop=1.1,
     ),
 }
+
+
+@dataclass(frozen=True)
+class LinearRecipe:
+    ridges: tuple[float, ...]
+    scale_free: bool
+
+
+LINEAR_RECIPES = {
+    # From nearly the difference of the standardised means to nearly least squares; a tie keeps the former.
+    "default": LinearRecipe(tuple(10 ** (half / 2) for half in range(6, -11, -1)), scale_free=True),
+    "paper": LinearRecipe((1e-3, 1e-2, 1e-1, 1.0, 10.0), scale_free=False),
+}
+
+
+def find_recipe(recipes: dict[str, R], name: str) -> R:
+    if not isinstance(name, str) or name not in recipes:
+        raise LakectlError(f"Unknown recipe {name!r}; expected one of {list(recipes)}.")
+    return recipes[name]

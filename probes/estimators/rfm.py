@@ -7,17 +7,30 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ...errors import LakectlError
 from .base import Probe
 from .device import Device, full_precision, resolve_device
 from .errors import FitError
 from .inputs import check_count, check_learnable, check_positive, read_rows
-from .recipes import MAX_RANK, RECIPES, Recipe, Setting
+from .machine import Machine
+from .recipes import MAX_RANK, RECIPES, Recipe, Setting, find_recipe
 from .trainer import Trainer
 from .tuning import Search, TunedProbe
 
 
-class RFMClassifier(Probe):
+class MachineProbe(Probe):
+    """After `fit`, `machine_` holds the arrays."""
+
+    device: Device
+    machine_: Machine
+
+    def _scores(self, states: np.ndarray) -> np.ndarray:
+        return self.machine_.scores(states, resolve_device(self.device))
+
+    def _directions(self) -> list[np.ndarray]:
+        return self.machine_.directions(resolve_device(self.device))
+
+
+class RFMClassifier(MachineProbe):
     """One setting of RFM: ridge regression on 0/1 labels with the kernel exp(-|x - x'|_M / bandwidth).
 
     M starts as the identity. Each of `iterations` updates replaces it by the predictor's average gradient
@@ -28,7 +41,7 @@ class RFMClassifier(Probe):
     `scale_free` departs from the paper: features are standardised, labels are centred, and `bandwidth`
     is a multiple of the median distance under the current M.
 
-    After `fit`, `machine_` holds the arrays. Raises FitError if the kernel vanishes or cannot be solved.
+    Raises FitError if the kernel vanishes or cannot be solved.
     """
 
     def __init__(
@@ -75,11 +88,8 @@ class RFMClassifier(Probe):
         self.classes_, self.machine_ = classes, trainer.export(last)
         return self
 
-    def _scores(self, states: np.ndarray) -> np.ndarray:
-        return self.machine_.scores(states, resolve_device(self.device))
 
-
-class RFMClassifierCV(TunedProbe):
+class RFMClassifierCV(MachineProbe, TunedProbe):
     """RFM with the setting and the iteration that have the best validation AUC.
 
     `recipe` is "default", which does not depend on the scale of the states, or "paper", the 18 settings
@@ -93,9 +103,7 @@ class RFMClassifierCV(TunedProbe):
         self.random_state = random_state
 
     def _tune(self, states: np.ndarray, targets: np.ndarray, held_out: np.ndarray, search: Search) -> None:
-        if not isinstance(self.recipe, str) or self.recipe not in RECIPES:
-            raise LakectlError(f"Unknown recipe {self.recipe!r}; expected one of {list(RECIPES)}.")
-        recipe, device = RECIPES[self.recipe], resolve_device(self.device)
+        recipe, device = find_recipe(RECIPES, self.recipe), resolve_device(self.device)
         with full_precision(device):
             trainer = Trainer(
                 states, targets, held_out, scale_free=recipe.scale_free, max_rank=MAX_RANK, device=device
@@ -108,9 +116,6 @@ class RFMClassifierCV(TunedProbe):
                 except FitError as error:
                     search.fail(error)
         self.machine_ = trainer.export(search.best().model)
-
-    def _scores(self, states: np.ndarray) -> np.ndarray:
-        return self.machine_.scores(states, resolve_device(self.device))
 
 
 def _offer_iterations(trainer: Trainer, recipe: Recipe, setting: Setting, search: Search) -> None:

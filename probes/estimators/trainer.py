@@ -13,7 +13,7 @@ from .kernel import check_reach, laplace_kernel, median_distance, pairwise_dista
 from .machine import Machine, Predictor, kernel_scores
 from .metric import Gradients, Metric, gradient_weights, predictor_gradients
 from .recipes import Setting
-from .scaling import Scaling
+from .scaling import Scaling, class_means
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Trainer:
     ) -> None:
         """Takes states (n, d), their targets (n, columns) and validation states (v, d); v may be 0."""
         self.scale_free, self.max_rank = scale_free, max_rank
+        self.states, self.contrasts = states, np.subtract(*class_means(states, targets)).astype(np.float32)
         self.scaling = Scaling.fit(states, standardize=scale_free)
         # The paper has no intercept; without one a large ridge would shrink towards 0, not the prevalence.
         self.offsets = targets.mean(axis=0) if scale_free else np.zeros(targets.shape[1])
@@ -65,18 +66,22 @@ class Trainer:
 
     def export(self, solutions: list[Solution]) -> Machine:
         predictors = []
-        for solution in solutions:
+        for column, solution in enumerate(solutions):
             factor = solution.metric.factor()
             predictors.append(
                 Predictor(
+                    column,
                     None if factor is None else factor.numpy(force=True),
-                    solution.metric.points()[: len(self.targets)].numpy(force=True),
+                    None
+                    if factor is None
+                    else solution.metric.points()[: len(self.targets)].numpy(force=True),
                     solution.alpha.numpy(force=True),
                     solution.bandwidth,
                     solution.intercept,
                 )
             )
-        return Machine(self.scaling, tuple(predictors))
+        states = self.states.copy() if any(each.factor is None for each in predictors) else None
+        return Machine(self.scaling, states, tuple(predictors), self.contrasts)
 
     def _first(self, setting: Setting) -> list[Solution]:
         """While M = I the classes share a kernel, and centring the gradients has changed nothing yet."""
