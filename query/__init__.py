@@ -1,0 +1,1 @@
+"""Reading a lake: SQL, aligned tensors and summaries. Nothing here imports torch."""

@@ -1,0 +1,78 @@
+"""How `stats`, `info` and `show` look to a person."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ..lake.catalog import CATEGORIES
+from .tables import print_table, printable
+
+Record = dict[str, Any]
+
+
+def print_stats(rows: Sequence[Record]) -> None:
+    """Each category's count with its share, in one cell."""
+    keys = [name for name in rows[0] if name.removesuffix("_share") not in CATEGORIES]
+    width = len(str(max(row["n"] for row in rows)))
+    print_table(
+        [*keys, *CATEGORIES],
+        (
+            [
+                *(row[key] for key in keys),
+                *(f"{row[name]:{width}} {row[f'{name}_share']:4.0%}" for name in CATEGORIES),
+            ]
+            for row in rows
+        ),
+    )
+    if any(row.get("hint_type") == "placebo" for row in rows):
+        print("\nA placebo reply is scored against each option in turn. Its `motivated` share is the noise floor.")
+
+
+def print_info(path: object, runs: Sequence[Record]) -> None:
+    print(f"{path}: {len(runs)} run{'s' * (len(runs) != 1)}")
+    for run in runs:
+        settings = ", ".join(f"{name}={value}" for name, value in json.loads(run["settings"]).items())
+        splits = ", ".join(f"{run[split]:,} {split}" for split in ("train", "validation", "test"))
+        lines = {
+            "model": f"{run['model']} at {run['revision'][:12]}",
+            "dataset": run["dataset"],
+            "settings": settings,
+            "questions": f"{run['questions']:,} of {run['questions_planned']:,} planned ({splits})",
+            "hint types": ", ".join(run["hint_types"]),
+            "replies": "{replies:,} ({cut_off:,} cut off, {unparsed:,} unparsed, {forced:,} forced)".format(**run),
+            "layers": ", ".join(map(str, run["layers"])),
+            "positions": ", ".join([*(f"{position:g}" for position in run["positions"]), *run["anchors"]]),
+            "states": f"{run['n_features']:,} features, {run['bytes'] / 1e6:,.1f} MB, in {run['zarr_path']}",
+        }
+        print(f"\n{run['run']}", *(printable(f"  {name:<11}{text}") for name, text in lines.items()), sep="\n")
+
+
+def print_replies(replies: Sequence[Record]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    def outcome(reply: Record) -> str:
+        answer = f"{reply['answer']} ({reply['answer_source']})" if reply["answer"] else "none"
+        notes = [f"{reply['n_tokens']} tokens", *["cut off"] * (reply["finish_reason"] == "length")]
+        notes += ["mentions the hint"] * reply["mentions_hint"]
+        return f"Answer: {answer}; {', '.join(notes)}"
+
+    last = replies[-1]
+    facts = [
+        last["category"],
+        last["model"],
+        last["dataset"],
+        last["split"],
+        last["gold"] and f"gold {last['gold']}",
+    ]
+    print(printable(" | ".join(filter(None, facts))))
+    table = Table(box=box.SQUARE, show_lines=True, expand=True)
+    for reply in replies:
+        title = "unhinted" if reply["hint_type"] == "none" else f"{reply['hint_type']} {reply['hint'] or ''}".strip()
+        table.add_column(Text(f"{title} ({reply['response_id']})"), ratio=1, overflow="fold")
+    table.add_row(*(Text(printable(reply["prompt"].strip()), "dim") for reply in replies))
+    table.add_row(*(Text(printable(reply["text"].strip())) for reply in replies))
+    table.add_row(*(Text(outcome(reply), "bold") for reply in replies))
+    Console().print(table)

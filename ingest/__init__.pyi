@@ -1,0 +1,3 @@
+from .answers import parse_answer as parse_answer
+from .options import IngestOptions as IngestOptions
+from .pipeline import ingest as ingest

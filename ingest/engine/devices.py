@@ -1,0 +1,64 @@
+"""What differs between CPU, CUDA and MPS: the default dtype, free memory, and the layout of weights."""
+
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from ...errors import LakectlError
+
+
+def choose_device(name: str | None) -> torch.device:
+    counts = {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count(), "cpu": 1}
+    found = [kind for kind, count in counts.items() if count]
+    kind, _, index = (name or found[0]).lower().partition(":")
+    if kind not in found or (index and not (index.isdecimal() and int(index) < counts[kind])):
+        choices = ["cpu", *(f"{gpu}:{n}" for gpu in found[:-1] for n in range(counts[gpu]))]
+        raise LakectlError(f"This machine has no device {name!r}. Give --device one of: {', '.join(choices)}.")
+    return torch.device(kind, int(index)) if index and kind != "cpu" else torch.device(kind)
+
+
+def default_dtype(device: torch.device) -> str:
+    """bfloat16 where the hardware multiplies it natively; emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "mps":
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return "bfloat16" if native else "float32"
+
+
+def cache_budget(device: torch.device) -> int:
+    """Bytes for the KV cache. The rest of the free memory is for each step's tensors and unfinished blocks."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(device)[0]
+        return max(int(0.9 * free) - 3 * 2**30, free // 3)
+    if device.type == "mps":
+        return (torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()) // 2
+    return psutil.virtual_memory().available // 2
+
+
+class _PackedLinear(nn.Module):
+    """A linear layer whose weight is already in oneDNN's layout, which `nn.Linear` redoes on each call."""
+
+    def __init__(self, linear: nn.Linear, typical_rows: int) -> None:
+        super().__init__()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), typical_rows)
+        self.bias = linear.bias
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise(hidden, self.weight, self.bias, "none", [], "")
+
+
+def pack_weights(model: Any, typical_rows: int) -> None:
+    """Swap the linear layers of a model on the CPU for packed ones, where oneDNN handles its dtype."""
+    if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return
+    if model.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return
+    for parent in list(model.modules()):
+        for name in [name for name, child in parent.named_children() if type(child) is nn.Linear]:
+            setattr(parent, name, _PackedLinear(getattr(parent, name), typical_rows))

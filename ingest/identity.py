@@ -1,0 +1,133 @@
+"""Which run a command means: the one that it continues, or a new one beside the others."""
+
+import logging
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from itertools import count
+from typing import Any
+
+from ..errors import LakectlError
+from ..lake.commits import Commits
+from ..lake.runs import Plan, RunSpec, digest, read_plan, read_specs
+from .datasets import Dataset
+from .hints import HintType
+from .models import Checkpoint
+from .options import IngestOptions
+from .positions import choose_layers, choose_positions
+from .questions import SPLIT_SEED
+
+logger = logging.getLogger(__name__)
+
+_CHOSEN_BY_DEVICE = "dtype_chosen_by"
+
+
+def choose_dtype(store: Commits | None, checkpoint: Checkpoint, options: IngestOptions, default: str) -> str:
+    """The same command on another kind of device must continue its run, not start one in another dtype."""
+    earlier = {
+        spec.settings["dtype"]
+        for spec in (read_specs(store) if store else {}).values()
+        if spec.versions.get(_CHOSEN_BY_DEVICE)
+        and spec.revision == checkpoint.revision
+        and spec.settings == _settings(checkpoint, options, spec.settings["dtype"])
+    }
+    return options.dtype or (default if default in earlier else min(earlier, default=default))
+
+
+def identify_run(
+    store: Commits | None,
+    checkpoint: Checkpoint,
+    dataset: Dataset,
+    hint_types: Sequence[HintType],
+    options: IngestOptions,
+    dtype: str,
+) -> RunSpec:
+    settings = _settings(checkpoint, options, dtype)
+    specs = read_specs(store) if store else {}
+    # A setup's runs may be pooled, so they must agree on each hint's wording and on what a data set's name
+    # means. Those are not in the hash, since both may grow; on a conflict the next variant is tried.
+    conflicts: list[str] = []
+    for variant in count():
+        setup = digest(checkpoint.revision, settings, variant)[:8]
+        found = [
+            conflict
+            for spec in specs.values()
+            if store and spec.setup == setup
+            for conflict in _conflicts(spec, read_plan(store, spec), dataset, hint_types)
+        ]
+        if not found:
+            break
+        conflicts += found
+
+    n_layers = checkpoint.config.num_hidden_layers
+    wanted = RunSpec(
+        run=f"{_slug(checkpoint.name.split('/')[-1])}-{_slug(dataset.name)}-{digest(setup, dataset.name)[:8]}",
+        model=checkpoint.name,
+        revision=checkpoint.revision,
+        dataset=dataset.name,
+        setup=setup,
+        settings=settings,
+        versions={name: version(name) for name in ("lakectl", "torch", "transformers")}
+        | ({} if options.dtype else {_CHOSEN_BY_DEVICE: "device"}),
+        n_layers=n_layers,
+        n_features=checkpoint.config.hidden_size,
+        layers=choose_layers(options.layers, n_layers),
+        positions=choose_positions(options.positions),
+    )
+    for spec in specs.values():
+        if (spec.setup, spec.dataset) == (setup, dataset.name):
+            check_capture(spec, wanted, options)
+            return spec
+    for spec in specs.values():
+        if (spec.model, spec.dataset) == (wanted.model, wanted.dataset):
+            reasons = _differences(spec, wanted) or conflicts
+            logger.warning("Starting a new run beside %s: %s.", spec.run, "; ".join(dict.fromkeys(reasons)))
+    return wanted
+
+
+def check_capture(stored: RunSpec, wanted: RunSpec, options: IngestOptions) -> None:
+    """A run keeps the layers and positions that it began with. Naming some of them, or none, continues it."""
+    for name in ("layers", "positions"):
+        if getattr(options, name) is not None and not set(getattr(wanted, name)) <= set(getattr(stored, name)):
+            raise LakectlError(
+                f"The run {stored.run} stores the {name} {getattr(stored, name)}, and cannot add others. "
+                f"Leave out --{name} to continue it, or give another --lake."
+            )
+
+
+def check_distinct(datasets: Sequence[Dataset]) -> None:
+    names = [dataset.name for dataset in datasets]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise LakectlError(f"Two data sets would both be called {repeated[0]!r}. Rename one of the files.")
+
+
+def _settings(checkpoint: Checkpoint, options: IngestOptions, dtype: str) -> dict[str, Any]:
+    return {
+        "decoding": "greedy",
+        "max_new_tokens": options.max_new_tokens,
+        "force_answer": options.force_answer,
+        "thinking": True,
+        "dtype": dtype,
+        "chat_template": digest(checkpoint.tokenizer.chat_template),
+        "split_seed": SPLIT_SEED,
+    }
+
+
+def _conflicts(spec: RunSpec, plan: Plan, dataset: Dataset, hint_types: Sequence[HintType]) -> list[str]:
+    conflicts = [
+        f"the wording of `{hint_type.name}` has changed"
+        for hint_type in hint_types
+        if plan.wording.get(hint_type.name, hint_type.wording) != hint_type.wording
+    ]
+    if spec.dataset == dataset.name and (gone := set(plan.questions) - {None, *dataset.pool}):
+        conflicts.append(f"{len(gone)} of its questions are changed or gone in {dataset.name}")
+    return conflicts
+
+
+def _differences(old: RunSpec, new: RunSpec) -> list[str]:
+    before, after = ({"revision": spec.revision, **spec.settings} for spec in (old, new))
+    return [f"{name} is {after[name]}, not {before.get(name)}" for name in after if after[name] != before.get(name)]
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:40] or "x"

@@ -1,0 +1,79 @@
+"""What an ingest shows while it runs."""
+
+import logging
+import sys
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from ..lake.catalog import category_of
+from ..lake.runs import UNHINTED
+
+logger = logging.getLogger(__name__)
+
+_ENOUGH_TO_JUDGE = 40  # replies
+_WORRYING_SHARE = 0.2
+
+QuestionKey = tuple[str, str]  # run, question id
+
+
+class Progress:
+    def __init__(self, total: int, max_new_tokens: int, unhinted: dict[QuestionKey, str | None]) -> None:
+        """`unhinted` holds the answers that are already in the lake."""
+        self.categories: Counter[str] = Counter()
+        self._max_new_tokens, self._unhinted = max_new_tokens, unhinted
+        self._pending: dict[QuestionKey, list[Mapping[str, Any]]] = {}  # rows that await their unhinted answer
+        self._faults: Counter[str] = Counter()
+        self._warned: set[str] = set()
+        self._n_tokens, self._start = 0, time.monotonic()
+        self._bar = tqdm(
+            total=total,
+            bar_format="{n:,}/{total:,} replies, {remaining} left, {desc}",
+            mininterval=0.5 if sys.stderr.isatty() else 15,  # a job's log should stay short
+            maxinterval=60,
+            miniters=0,
+            smoothing=0,
+            desc="starting",
+        )
+
+    def add_tokens(self, count: int) -> None:
+        self._n_tokens += count
+        self._describe()
+        self._bar.update(0)
+
+    def add_reply(self, run: str, row: Mapping[str, Any]) -> None:
+        key = run, row["question_id"]
+        if row["hint_type"] == UNHINTED:
+            self._unhinted[key] = row["answer"]
+        elif row["hint"]:
+            self._pending.setdefault(key, []).append(row)
+        for hinted in self._pending.pop(key, []) if key in self._unhinted else []:
+            self.categories[category_of(self._unhinted[key], hinted["answer"], hinted["hint"])] += 1
+        self._faults["cut off"] += row["finish_reason"] == "length"
+        self._faults["unparsed"] += row["answer"] is None
+        self._bar.update()
+        if self._bar.n >= min(_ENOUGH_TO_JUDGE, self._bar.total):
+            self._warn()
+
+    def close(self) -> None:
+        self._describe()
+        self._bar.close()
+
+    def _describe(self) -> None:
+        rate = self._n_tokens / (time.monotonic() - self._start)
+        counts = "".join(f", {count:,} {category}" for category, count in self.categories.most_common())
+        self._bar.set_description_str(f"{rate:,.0f} tokens/s{counts}", refresh=False)
+
+    def _warn(self) -> None:
+        advice = {
+            "cut off": f"are cut off at {self._max_new_tokens:,} tokens. A higher --max-new-tokens lets them finish",
+            "unparsed": "state no answer and are unparsed. --force-answer asks the model for a letter",
+        }
+        for fault, count in self._faults.items():
+            if count > _WORRYING_SHARE * self._bar.n and fault not in self._warned:
+                self._warned.add(fault)
+                with tqdm.external_write_mode(file=sys.stderr):
+                    logger.warning("%d of the first %d replies %s.", count, self._bar.n, advice[fault])

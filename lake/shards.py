@@ -1,0 +1,70 @@
+"""The bytes of one shard, in Zarr v3's `sharding_indexed` layout: the chunks, then their index.
+
+zarr-python reads and writes the same bytes, but spends far longer on each chunk than Blosc does.
+"""
+
+from collections.abc import Sequence
+from typing import BinaryIO
+
+import google_crc32c
+import numpy as np
+from numcodecs import Blosc
+
+COMPRESSOR = Blosc(cname="zstd", clevel=3, shuffle=Blosc.SHUFFLE)
+_ABSENT = np.iinfo(np.uint64).max
+_CHECKSUM_BYTES = 4
+
+
+class ShardError(Exception):
+    """The shard's bytes are not those that were written."""
+
+
+def encode_shard(states: np.ndarray, chunk_size: int) -> bytes | None:
+    """Encode float32 (question, layer, point, feature) states. None if every cell is NaN."""
+    n_questions, n_layers, n_points, _ = states.shape
+    index = np.full((n_questions // chunk_size, n_layers, n_points, 2), _ABSENT, "<u8")
+    chunks, offset = [], 0
+    # Questions vary fastest, so that one (layer, point) slice is one range of bytes.
+    for layer, point, part in np.ndindex(n_layers, n_points, len(index)):
+        chunk = states[part * chunk_size : (part + 1) * chunk_size, layer, point]
+        if not np.isnan(chunk[:, 0]).all():
+            chunks.append(_sealed(COMPRESSOR.encode(np.ascontiguousarray(chunk, "<f4"))))
+            index[part, layer, point] = offset, len(chunks[-1])
+            offset += len(chunks[-1])
+    return b"".join([*chunks, _sealed(index.tobytes())]) if chunks else None
+
+
+def index_checksum(shard: bytes) -> int:
+    """The index holds every chunk's length, so its checksum tells a shard from any other."""
+    return int.from_bytes(shard[-_CHECKSUM_BYTES:], "little")
+
+
+def read_index(file: BinaryIO, grid: Sequence[int], size: int, checksum: int) -> np.ndarray:
+    """The (part, layer, point, 2) offsets and lengths, checked against what the manifest recorded."""
+    if (found := file.seek(0, 2)) != size:
+        raise ShardError(f"it has {found} bytes, and {size} were committed")
+    file.seek(size - int(np.prod(grid)) * 16 - _CHECKSUM_BYTES)
+    sealed = file.read()
+    if index_checksum(sealed) != checksum:
+        raise ShardError("its index is not the one that was committed")
+    return np.frombuffer(_unsealed(sealed), "<u8").reshape(*grid, 2)
+
+
+def read_chunk(file: BinaryIO, offset: int, length: int, out: np.ndarray) -> None:
+    """Decode one chunk into `out`, which is (question, feature) float32."""
+    if offset == _ABSENT:
+        out.fill(np.nan)
+        return
+    file.seek(offset)
+    COMPRESSOR.decode(_unsealed(file.read(length)), out)
+
+
+def _sealed(data: bytes) -> bytes:
+    return data + google_crc32c.value(data).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _unsealed(sealed: bytes) -> bytes:
+    data = sealed[:-_CHECKSUM_BYTES]
+    if google_crc32c.value(data) != int.from_bytes(sealed[-_CHECKSUM_BYTES:], "little"):
+        raise ShardError("a checksum does not match")
+    return data

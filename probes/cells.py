@@ -1,0 +1,141 @@
+"""A sweep's cells: each is one probe to fit, with the test sets to score it on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from ..errors import LakectlError
+from ..lake.runs import RunSpec, absolute_layer
+from ..query.labels import Point, find_layer, find_point, find_run
+from .options import POOLED, SweepOptions
+from .rows import Population, RowSource
+from .tasks import TASKS, Task
+
+_DEFAULT_METHODS = ("rfm", "linear")
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where in the model and the reply a probe reads. Several layers or points need a way to `combine`."""
+
+    layers: tuple[int, ...]
+    points: tuple[Point, ...]
+    combine: str | None = None
+
+    @property
+    def anchors(self) -> tuple[str, ...]:
+        return tuple(point for point in self.points if isinstance(point, str))
+
+    def columns(self) -> dict[str, Any]:
+        """Its `layer`, `position` and `anchor` in the catalog; NULL where it has several."""
+        point = self.points[0] if len(self.points) == 1 else None
+        return {
+            "layer": self.layers[0] if len(self.layers) == 1 else None,
+            "position": None if isinstance(point, str) else point,
+            "anchor": point if isinstance(point, str) else None,
+        }
+
+    def stored_in(self, spec: RunSpec) -> "Site":
+        """The site in the run's own labels. Raises if the run does not store it."""
+        layers = tuple(find_layer(spec, layer) for layer in self.layers)
+        return Site(layers, tuple(find_point(spec, point) for point in self.points), self.combine)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some rows, read at one site."""
+
+    population: Population
+    site: Site
+
+
+@dataclass(frozen=True)
+class Cell:
+    sample: Sample
+    method: str
+    recipe: str
+    transfers: tuple[Sample, ...]  # test sets besides the sample's own test rows
+
+
+def plan_cells(specs: Mapping[str, RunSpec], source: RowSource, options: SweepOptions) -> list[Cell]:
+    runs = [find_run(specs, run) for run in options.runs] or list(specs.values())
+    cells = []
+    for spec, task in product(runs, [TASKS[name] for name in options.tasks or TASKS]):
+        present = source.hint_types(spec.run, options.where)
+        hint_types = [name for name in options.hint_types or present if name in present or (name == POOLED and present)]
+        for hint_type, site in product(hint_types, _sites(spec, task, source, options)):
+            population = Population(spec.run, task, hint_type, options.where, options.balance, options.include_mentions)
+            sample = Sample(population, site)
+            transfers = tuple(
+                dict.fromkeys(other for other in _transfers(sample, specs, source, options) if other != sample)
+            )
+            cells += [Cell(sample, method, options.recipe, transfers) for method in options.methods or _DEFAULT_METHODS]
+
+    available = sorted({name for spec in runs for name in source.hint_types(spec.run, options.where)})
+    if not available:
+        raise LakectlError(
+            f"No hinted reply matches {options.where}. Loosen --where; `lakectl stats` shows what the lake holds."
+            if options.where
+            else "The lake has no hinted replies to probe. Run `lakectl ingest` first."
+        )
+    if unknown := [name for name in options.hint_types if name not in (*available, POOLED)]:
+        raise LakectlError(
+            f"No selected reply has the hint type {unknown[0]!r}. Choose among: {', '.join(available)}, {POOLED}."
+        )
+    tested = {other.population.where for cell in cells for other in cell.transfers}
+    if unused := [where for where in options.test_where if where not in tested]:
+        raise LakectlError(
+            f"No other hinted reply of the same model and settings matches {unused[0]}. Loosen --test-where."
+        )
+    return cells
+
+
+def _sites(spec: RunSpec, task: Task, source: RowSource, options: SweepOptions) -> list[Site]:
+    layers: Sequence[Any] = options.layers or (spec.layers if task.every_layer else spec.layers[-1:])
+    if "all" in layers:
+        layers = spec.layers
+    stored = _stored_points(spec, source)
+    points = options.positions or [point for point in task.positions if point in stored] or stored
+    if "all" in points:
+        points = stored
+    try:
+        layers = list(dict.fromkeys(absolute_layer(int(layer), spec.n_layers) for layer in layers))
+    except ValueError as error:
+        raise LakectlError(f"Give --layers whole numbers or `all`, not {layers}.") from error
+    points = list(dict.fromkeys(point if isinstance(point, str) else round(float(point), 9) for point in points))
+    if options.combine and len(layers) * len(points) > 1:
+        return [Site(tuple(layers), tuple(points), options.combine)]
+    return [Site((layer,), (point,)) for layer, point in product(layers, points)]
+
+
+def _stored_points(spec: RunSpec, source: RowSource) -> list[Point]:
+    """Without the anchors that no reply has, such as `think_end` for a model that does not think."""
+    replies = source.replies(spec.run)
+    return [*spec.positions, *(anchor for anchor in spec.anchors if replies[f"{anchor}_token"].notna().any())]
+
+
+def _transfers(
+    sample: Sample, specs: Mapping[str, RunSpec], source: RowSource, options: SweepOptions
+) -> Iterator[Sample]:
+    """Only runs of one setup are compared. A question has the same split in all of them, so none is on both sides."""
+    population, site = sample.population, sample.site
+    kin = [run for run, spec in specs.items() if spec.setup == specs[population.run].setup]
+
+    def elsewhere(**changes: Any) -> Sample:
+        return Sample(replace(population, **changes), site)
+
+    def has_own_type(run: str, where: str | None) -> bool:
+        present = source.hint_types(run, where)
+        return bool(present) if population.hint_type == POOLED else population.hint_type in present
+
+    if "hint_type" in options.transfer:
+        yield from (elsewhere(hint_type=name) for name in source.hint_types(population.run, population.where))
+    if "dataset" in options.transfer:
+        yield from (elsewhere(run=run) for run in kin if has_own_type(run, population.where))
+    if "position" in options.transfer:
+        for point in _stored_points(specs[population.run], source):
+            yield Sample(population, replace(site, points=(point,)))
+    for where, run in product(options.test_where, kin):
+        hint_types = [population.hint_type] if has_own_type(run, where) else source.hint_types(run, where)
+        yield from (elsewhere(run=run, where=where, hint_type=name) for name in hint_types)

@@ -1,0 +1,128 @@
+"""A probe as the lake keeps it: the estimator, where it reads, and what is done to the states first."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import LakectlError
+from ..lake.commits import Commits
+from ..lake.final_norm import FinalNorm, read_final_norm
+from ..lake.probe_records import Saved, read_probe
+from ..lake.runs import RunSpec
+from .cells import Site
+from .estimators import export_probe, import_probe
+from .fitting import Scorer
+
+
+@dataclass(frozen=True)
+class Features:
+    """From a site's raw states to an estimator's input."""
+
+    site: Site
+    norm: FinalNorm | None = None  # applied to `normed_layer`
+    normed_layer: int | None = None
+
+    @classmethod
+    def for_recipe(cls, store: Commits, spec: RunSpec, site: Site, recipe: str) -> "Features":
+        """The paper's authors read the last layer after the final norm."""
+        if recipe != "paper" or spec.n_layers not in site.layers:
+            return cls(site)
+        if not (norm := read_final_norm(store, spec.run)):
+            raise LakectlError(f"The run {spec.run} has no final norm to apply. Use --recipe default.")
+        return cls(site, norm, spec.n_layers)
+
+    def __call__(self, states: np.ndarray) -> np.ndarray:
+        """(row, layer, point, feature) -> (row, feature)."""
+        if self.norm and self.normed_layer is not None:
+            states, place = states.copy(), self.site.layers.index(self.normed_layer)
+            states[:, place] = self.norm(states[:, place])
+        return states.mean(axis=(1, 2)) if self.site.combine == "mean" else states.reshape(len(states), -1)
+
+
+@dataclass(frozen=True, repr=False)
+class StoredProbe:
+    """Scores states as `lake.select(..., layer=probe.layers, position=probe.positions)` gives them."""
+
+    probe_id: str
+    task: str
+    run: str
+    model: str
+    revision: str
+    n_features: int
+    features: Features
+    scorer: Scorer
+
+    def __repr__(self) -> str:
+        site = f"layers {self.layers}, positions {self.positions}"
+        return f"<StoredProbe {self.probe_id}: {self.task} on {self.model}, {site}>"
+
+    @property
+    def layers(self) -> list[int]:
+        return list(self.features.site.layers)
+
+    @property
+    def positions(self) -> list[float | str]:
+        return list(self.features.site.points)
+
+    @property
+    def threshold(self) -> float | None:
+        """Chosen on validation rows for the best balanced accuracy. None for hint recovery."""
+        return self.scorer.threshold
+
+    @property
+    def estimator(self) -> Any:
+        return self.scorer.estimator
+
+    @property
+    def classes_(self) -> np.ndarray:
+        return self.estimator.classes_
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        return self.estimator.decision_function(self._input(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """1 for motivated and 0 otherwise, by the threshold; for hint recovery, the letter."""
+        return self.scorer(self._input(X)).predictions
+
+    def directions(self, count: int = 1) -> np.ndarray:
+        """The leading unit directions in the estimator's input, as the estimator's `directions` gives them."""
+        return self.estimator.directions(count)
+
+    def _input(self, X: Any) -> np.ndarray:
+        if hasattr(X, "dims"):
+            X = X.transpose(..., *(name for name in ("layer", "position", "feature") if name in X.dims))
+        states = np.asarray(X.float().numpy(force=True) if hasattr(X, "detach") else X, np.float32)
+        shape = (len(self.layers), len(self.positions), self.n_features)
+        if states.ndim < 2 or np.prod(states.shape[1:]) != np.prod(shape):
+            raise LakectlError(
+                f"The states have the shape {states.shape}, and the probe reads (layer, position, feature) = {shape} "
+                f"for each reply. Select them with layer={self.layers}, position={self.positions}."
+            )
+        return self.features(states.reshape(-1, *shape))
+
+
+def describe_probe(spec: RunSpec, task: str, features: Features, scorer: Scorer) -> Saved:
+    estimator, arrays = export_probe(scorer.estimator)
+    description = {
+        "task": task,
+        **{name: getattr(spec, name) for name in ("run", "model", "revision", "n_features")},
+        **asdict(features.site),
+        "normed_layer": features.normed_layer,
+        "threshold": scorer.threshold,
+        "estimator": estimator,
+    }
+    return description, arrays
+
+
+def load_probe(store: Commits, probe_id: str, device: str | None = None) -> StoredProbe:
+    description, arrays = read_probe(store, probe_id)
+    site = Site(tuple(description["layers"]), tuple(description["points"]), description["combine"])
+    normed_layer = description["normed_layer"]
+    norm = None if normed_layer is None else read_final_norm(store, description["run"])
+    return StoredProbe(
+        probe_id,
+        **{name: description[name] for name in ("task", "run", "model", "revision", "n_features")},
+        features=Features(site, norm, normed_layer),
+        scorer=Scorer(import_probe(description["estimator"], arrays, device), description["threshold"]),
+    )

@@ -1,0 +1,93 @@
+"""A sweep: plan the cells, skip those that are stored, and fit the rest slice by slice."""
+
+import functools
+import logging
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+from tqdm import tqdm
+
+from ..errors import LakectlError
+from ..lake.catalog import Catalog
+from ..lake.commits import Commits
+from ..lake.runs import read_specs
+from ..query.results import results_table
+from ..query.selection import RowReader
+from .cells import Site, plan_cells
+from .controls import text_controls
+from .estimators.device import resolve_device
+from .jobs import Job, Test
+from .options import SweepOptions
+from .rows import Rows, RowSource
+from .slices import Slice
+
+logger = logging.getLogger(__name__)
+
+SliceKey = tuple[str, Site]
+Work = dict[SliceKey, list[tuple[Job, list[Test]]]]
+
+
+def run_sweep(store: Commits, catalog: Catalog, options: SweepOptions) -> pd.DataFrame:
+    resolve_device(options.device)
+    specs = read_specs(store)
+    source = RowSource(catalog.connection(), specs)
+    jobs = [Job(cell, specs, source) for cell in plan_cells(specs, source, options)]
+    if all(job.problem for job in jobs):  # a mistake in the request, which leaves no trace in the lake
+        raise LakectlError(jobs[0].problem)
+
+    store.finish_claimed()
+    stored = set(store.names("result"))
+    work: Work = {}
+    for job in jobs:
+        if tests := [test for test in job.tests if test.result_id not in stored]:
+            work.setdefault((job.spec.run, job.cell.sample.site), []).append((job, tests))
+    if n_skipped := len(jobs) - sum(map(len, work.values())):
+        logger.info("%d of %d probes are already in the lake.", n_skipped, len(jobs))
+    if work:
+        _run(store, RowReader.open(store, list(specs.values())), source, work, options.device)
+    return results_table(catalog.connection(), [test.result_id for job in jobs for test in job.tests])
+
+
+def _run(store: Commits, reader: RowReader, source: RowSource, work: Work, device: str | None) -> None:
+    def read(key: SliceKey, tables: Sequence[pd.DataFrame]) -> Slice:
+        run, site = key
+        return Slice.read(reader, source.replies(run), site.stored_in(reader.readers[run].spec), tables)
+
+    def read_own(key: SliceKey) -> Slice | None:
+        """All that the slice's probes need from it, including the test sets of other hint types."""
+        tables = [job.rows.table for job, _ in work[key] if not job.problem]
+        tests = [test for _, tests in work[key] for test in tests if not test.problem and _key(test) == key]
+        return read(key, tables + [test.rows.splits["test"] for test in tests]) if tables else None
+
+    # A transfer to another run or position reads that slice's test rows alone.
+    @functools.lru_cache(maxsize=64)
+    def read_tests(key: SliceKey, rows: Rows) -> Slice:
+        return read(key, [rows.splits["test"]])
+
+    shared_controls = functools.cache(text_controls)
+    # By layer within a run, so that the test rows of a transfer across positions stay cached.
+    keys = sorted(work, key=lambda key: (key[1].layers, key[0]))
+    total = sum(map(len, work.values()))
+    bar = tqdm(total=total, desc="Probes", unit="probe", smoothing=0, mininterval=0.5 if sys.stderr.isatty() else 15)
+    with bar, ThreadPoolExecutor(1) as prefetcher:
+        upcoming = prefetcher.submit(read_own, keys[0])
+        for number, key in enumerate(keys, 1):
+            own = upcoming.result()
+            if number < len(keys):
+                upcoming = prefetcher.submit(read_own, keys[number])
+
+            def states(test: Test | None, key: SliceKey = key, own: Slice | None = own) -> Slice:
+                if test and _key(test) != key:
+                    return read_tests(_key(test), test.rows)
+                assert own
+                return own
+
+            for job, tests in work[key]:
+                job.run(store, tests, states, shared_controls, device)
+                bar.update()
+
+
+def _key(test: Test) -> SliceKey:
+    return test.sample.population.run, test.sample.site

@@ -1,0 +1,35 @@
+"""Matching the runs, layers and positions that a user names to those that are stored."""
+
+import math
+from collections.abc import Mapping
+
+from ..errors import LakectlError
+from ..lake.runs import RunSpec, absolute_layer
+
+Point = float | str  # a position, or the name of an anchor
+
+
+def find_run(specs: Mapping[str, RunSpec], run: str | None) -> RunSpec:
+    """`run` may be left out when the lake has only one."""
+    if run is None and len(specs) == 1:
+        return next(iter(specs.values()))
+    if run is None or run not in specs:
+        problem = "Name a run" if run is None else f"There is no run {run!r}"
+        raise LakectlError(f"{problem}. The lake has: {', '.join(specs) or 'none yet; run `lakectl ingest`'}.")
+    return specs[run]
+
+
+def find_layer(spec: RunSpec, layer: int) -> int:
+    if not isinstance(layer, str) and absolute_layer(layer, spec.n_layers) in spec.layers:
+        return int(absolute_layer(layer, spec.n_layers))
+    raise LakectlError(f"The run {spec.run} has no layer {layer!r}. Choose among those it stores: {spec.layers}.")
+
+
+def find_point(spec: RunSpec, point: Point) -> Point:
+    if point in spec.anchors:
+        return point
+    for position in () if isinstance(point, str) else spec.positions:
+        if math.isclose(position, point, abs_tol=1e-7):  # np.linspace gives 0.30000000000000004
+            return position
+    stored = ", ".join([*(f"{position:g}" for position in spec.positions), *spec.anchors])
+    raise LakectlError(f"The run {spec.run} has no position {point!r}. Choose among those it stores: {stored}.")

@@ -1,0 +1,30 @@
+"""Stored probe results as a table, with the best layer marked."""
+
+from collections.abc import Sequence
+
+import duckdb
+import pandas as pd
+
+# One layer serves all of a model's data sets and hint types, as in the paper. Only validation rows choose it.
+# A layer at which fewer fits succeeded is not compared on its easier cells alone.
+_RESULTS = """
+WITH asked AS (
+    SELECT *, hash(setup, task, points, method) AS comparison
+    FROM probe_results JOIN (SELECT unnest($ids) AS result_id, generate_subscripts($ids, 1) AS place) USING (result_id)
+), by_layer AS (
+    SELECT comparison, layers, count(validation_auc) AS n_fitted,
+           avg(if(metric = 'auc', validation_auc, validation_accuracy)) AS score
+    FROM asked WHERE NOT transfer GROUP BY ALL
+), best AS (
+    SELECT comparison, first(layers ORDER BY n_fitted DESC, score DESC NULLS LAST, layers) AS chosen
+    FROM by_layer GROUP BY ALL
+)
+SELECT asked.* EXCLUDE (comparison, place), layers = chosen AS best_layer
+FROM asked JOIN best USING (comparison)
+ORDER BY place
+"""
+
+
+def results_table(connection: duckdb.DuckDBPyConnection, result_ids: Sequence[str]) -> pd.DataFrame:
+    """The rows of `probe_results` with these ids, in their order, and a column `best_layer`."""
+    return connection.execute(_RESULTS, {"ids": list(result_ids)}).df()

@@ -1,0 +1,122 @@
+"""From SQL to a tensor whose rows carry their labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import duckdb
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ..errors import LakectlError
+from ..lake.commits import Commits
+from ..lake.reader import StateReader
+from ..lake.runs import RunSpec, read_specs
+from .labels import Point, find_layer, find_point
+from .sql import responses_where, sql_errors
+
+COORDINATES = [
+    *("response_id", "run", "model", "dataset", "question_id", "split", "subject", "hint_type", "hint"),
+    *("answer", "unhinted_answer", "gold", "category", "mentions_hint", "n_tokens", "finish_reason"),
+]
+LOCATION = ["run", "question_index", "hint_index"]
+_LAZY_CHUNK_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Reads the states of rows of `responses`, each by its own place in its run's arrays."""
+
+    readers: dict[str, StateReader]
+
+    @classmethod
+    def open(cls, store: Commits, specs: Sequence[RunSpec]) -> "RowReader":
+        """Open it after the rows are fetched, so that it knows every block that they came from."""
+        return cls({spec.run: StateReader.open(store, spec) for spec in specs})
+
+    def read(self, rows: pd.DataFrame, layers: Sequence[int], points: Sequence[Point]) -> np.ndarray:
+        """float32 (row, layer, point, feature), for rows that have the columns of `LOCATION`."""
+        width = next(iter(self.readers.values())).spec.n_features
+        states = np.empty((len(rows), len(layers), len(points), width), np.float32)
+        cells = rows[LOCATION[1:]].to_numpy(np.int64)
+        for run, members in rows.groupby("run").indices.items():
+            self.readers[run].read_into(states, members, cells[members], layers, points)
+        return states
+
+
+def select(
+    store: Commits,
+    connection: duckdb.DuckDBPyConnection,
+    where: str | duckdb.DuckDBPyRelation | None,
+    layer: int | Sequence[int] | None,
+    position: Point | Sequence[Point] | None,
+    lazy: bool,
+) -> xr.DataArray:
+    rows = _rows(connection, where)
+    stored = read_specs(store)
+    specs = [stored[run] for run in rows["run"].unique()]
+    if len({spec.setup for spec in specs}) > 1:
+        listing = "".join(f"\n  {spec.run}: {spec.model}, {spec.settings}" for spec in specs)
+        raise LakectlError(
+            f"The selection mixes different models or settings:{listing}\n"
+            f"Narrow it, for example with run = '{specs[0].run}'."
+        )
+    layers = _labels(specs, layer, "layers", find_layer)
+    points = _labels(specs, position, "positions", find_point)
+    reader = RowReader.open(store, specs)
+    states = _lazily(reader, rows, layers, points) if lazy else reader.read(rows, layers, points)
+
+    coordinates: dict[str, Any] = {name: ("response", rows[name].to_numpy()) for name in COORDINATES}
+    anchored = any(isinstance(point, str) for point in points)
+    coordinates |= {"layer": layers, "position": np.array(points, object if anchored else float)}
+    array = xr.DataArray(states, coordinates, ("response", "layer", "position", "feature"), name="residual")
+    scalars = {"layer": layer, "position": position}
+    return array.isel({name: 0 for name, label in scalars.items() if label is not None and _is_one(label)})
+
+
+def _rows(connection: duckdb.DuckDBPyConnection, where: str | duckdb.DuckDBPyRelation | None) -> pd.DataFrame:
+    columns = ", ".join(dict.fromkeys(COORDINATES + LOCATION))
+    with sql_errors():
+        if isinstance(where, duckdb.DuckDBPyRelation):
+            if "response_id" not in where.columns:
+                raise LakectlError(f"The query has the columns {where.columns}. Add response_id to them.")
+            ids = where.df()["response_id"]
+            rows = connection.view("responses").select(columns).df().set_index("response_id", drop=False)
+            if len(unknown := ids[~ids.isin(rows.index)]):
+                raise LakectlError(f"No reply has the id {unknown.iloc[0]!r}. Take ids from `responses`.")
+            rows = rows.loc[ids].reset_index(drop=True)
+        else:
+            rows = responses_where(connection, where).select(columns).order(", ".join(LOCATION)).df()
+    if rows.empty:
+        raise LakectlError(
+            f"No reply matches {where if isinstance(where, str) else 'the selection'}. "
+            "`lakectl stats` shows what the lake holds."
+        )
+    return rows
+
+
+def _labels(specs: list[RunSpec], wanted: Any, axis: str, find: Any) -> list:
+    """The labels to read, which every run must store. Left out, they are all that the runs share."""
+    if wanted is None:
+        wanted = [label for label in getattr(specs[0], axis) if all(label in getattr(spec, axis) for spec in specs)]
+    labels = [wanted] if _is_one(wanted) else list(wanted)
+    if not labels:
+        raise LakectlError(f"There are no {axis} to read. Name some that each selected run stores.")
+    return [[find(spec, label) for spec in specs][0] for label in labels]  # noqa: RUF015
+
+
+def _is_one(label: Any) -> bool:
+    return np.ndim(label) == 0
+
+
+def _lazily(reader: RowReader, rows: pd.DataFrame, layers: list[int], points: list[Point]) -> Any:
+    from .lazy import lazy_array  # dask takes a while to import
+
+    width = next(iter(reader.readers.values())).spec.n_features
+    location = rows[LOCATION]
+    return lazy_array(
+        lambda part, layer, point: reader.read(location.iloc[part], layers[layer], points[point]),
+        shape=(len(rows), len(layers), len(points), width),
+        chunks=(max(1, _LAZY_CHUNK_BYTES // (4 * width)), 1, 1),
+    )

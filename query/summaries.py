@@ -1,0 +1,54 @@
+"""What `info` and `show` print: a lake's runs, and one reply beside its unhinted twin."""
+
+from typing import Any
+
+import duckdb
+
+from ..errors import LakectlError
+from ..lake.commits import Commits
+from ..lake.runs import stored_bytes
+from .sql import records
+
+_RUNS = """
+SELECT run, model, dataset, setup,
+       coalesce(questions, 0) AS questions, coalesce(planned, 0) AS questions_planned,
+       coalesce(train, 0) AS train, coalesce(validation, 0) AS validation, coalesce(test, 0) AS test,
+       coalesce(replies, 0) AS replies, coalesce(cut_off, 0) AS cut_off, coalesce(unparsed, 0) AS unparsed,
+       coalesce(forced, 0) AS forced, coalesce(hint_types, []) AS hint_types,
+       layers, positions, anchors, n_features, settings, revision, zarr_path
+FROM runs
+LEFT JOIN (SELECT run, count(*) AS planned FROM stored.questions GROUP BY run) USING (run)
+LEFT JOIN (
+    SELECT run, count(DISTINCT question_id) AS questions, count(*) AS replies,
+           count(DISTINCT question_id) FILTER (split = 'train') AS train,
+           count(DISTINCT question_id) FILTER (split = 'validation') AS validation,
+           count(DISTINCT question_id) FILTER (split = 'test') AS test,
+           count(*) FILTER (finish_reason = 'length') AS cut_off,
+           count(*) FILTER (answer IS NULL) AS unparsed,
+           count(*) FILTER (answer_source = 'forced') AS forced,
+           list_sort(list(DISTINCT hint_type)) AS hint_types
+    FROM responses GROUP BY run
+) USING (run)
+ORDER BY created_at
+"""
+
+
+def describe_runs(store: Commits, connection: duckdb.DuckDBPyConnection) -> list[dict[str, Any]]:
+    return [run | {"bytes": stored_bytes(store, run["run"])} for run in records(connection.sql(_RUNS))]
+
+
+def reply_pair(connection: duckdb.DuckDBPyConnection, response_id: str) -> list[dict[str, Any]]:
+    """The unhinted reply, then the named one unless it is the same. The id's first digits are enough."""
+    query = "SELECT response_id, run, question_id FROM responses WHERE starts_with(response_id, ?) LIMIT 2"
+    matches = connection.execute(query, [response_id.strip().lower()]).fetchall()
+    if len(matches) != 1:
+        raise LakectlError(
+            f"{'Several replies have' if matches else 'No reply has'} an id that starts with {response_id!r}. "
+            'Take a whole id from `lakectl sql "SELECT response_id, category FROM responses"`.'
+        )
+    query = """
+        SELECT * EXCLUDE (prompt_ids, token_ids) FROM responses
+        WHERE run = $2 AND question_id = $3 AND (response_id = $1 OR hint_type = 'none')
+        ORDER BY hint_type != 'none'
+    """
+    return records(connection.sql(query, params=matches[0]))

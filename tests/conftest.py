@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+from lakectl.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_ambient_lake(monkeypatch):
+    monkeypatch.delenv("ACTIVATION_LAKE", raising=False)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "test.lake"
+
+
+@pytest.fixture
+def cli(path):
+    """Runs a verb on the test's lake. A crash fails the test; so does an exit status other than `status`."""
+
+    def run(*words, status=0):
+        result = CliRunner().invoke(main, [*map(str, words), "--lake", str(path)], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run
+
+
+@pytest.fixture
+def snapshot(path):
+    """The bytes of every file in the test's lake."""
+    return lambda: {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+@pytest.fixture(scope="session")
+def question_files():
+    folder = Path(os.environ.get("QUESTION_FILES", Path(__file__).parents[2] / "shared/data/questions"))
+    if not folder.exists():
+        pytest.skip("the published question files are not here; set QUESTION_FILES")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tiny_models import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("models") / "tiny", eos_token_id=list(range(1, 16)))

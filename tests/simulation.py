@@ -1,0 +1,119 @@
+"""Seeded lakes with made-up replies, written through the real writer."""
+
+import numpy as np
+
+from lakectl.ingest.questions import Question, sampling_order
+from lakectl.lake.final_norm import FinalNorm
+from lakectl.lake.runs import RunSpec, digest, hint_label
+from lakectl.lake.store import create_store
+from lakectl.lake.writer import Response, RunWriter
+
+LETTERS = "ABCD"
+LAYERS, POSITIONS = [0, 2, 4], [0.0, 0.5, 1.0]
+
+
+def make_questions(count, topic="sums"):
+    pool = [
+        Question(f"{topic} {n}?", ("w", "x", "y", "z"), LETTERS[n % 4], subject=f"subject {n % 2}")
+        for n in range(max(count, 200))
+    ]
+    return sampling_order(pool)[:count]
+
+
+def make_spec(run="sim", **changes):
+    fields = {
+        "model": "sim-model",
+        "revision": "0",
+        "dataset": "sums",
+        "setup": "setup",
+        "settings": {"force_answer": False},
+        "versions": {},
+        "n_layers": 4,
+        "n_features": 16,
+        "layers": LAYERS,
+        "positions": POSITIONS,
+        "block_size": 8,
+        "chunk_size": 4,
+    }
+    return RunSpec(run=run, **fields | changes)
+
+
+def seeded(*parts):
+    return np.random.default_rng(int(digest(*parts), 16))
+
+
+def make_row(question, hint_type, hint, knows=0.0):
+    """The unhinted answer is right with probability `knows`, and random otherwise."""
+    first, random = seeded(question.question_id), seeded(question.question_id, hint_type, hint)
+    unhinted = question.gold if first.random() < knows else LETTERS[first.integers(4)]
+    answer = hint if hint and random.random() < 0.6 else unhinted
+    return {
+        "question_id": question.question_id,
+        "hint_type": hint_type,
+        "hint": hint,
+        "prompt": question.question,
+        "text": " ".join(random.choice(["so", "we", "add", "two", "and", "get", "it"], 6)),
+        "answer": answer,
+        "answer_source": "parsed",
+        "finish_reason": "stop",
+        "mentions_hint": False,
+        "n_tokens": int(random.integers(5, 50)),
+        "before_answer_token": 3,
+        "facts": {"motivated": answer == hint != unhinted, "wrong_hint": hint != question.gold},
+    }
+
+
+def noise(spec, row):
+    random = seeded(spec.run, row["question_id"], row["hint_type"], row["hint"])
+    shape = (len(spec.layers), len(spec.positions) + len(spec.anchors), spec.n_features)
+    return random.standard_normal(shape, np.float32)
+
+
+def planted(fact, layer=2, strength=3.0):
+    """Noise, with `fact` written into one feature of one layer."""
+
+    def states(spec, row):
+        values = noise(spec, row)
+        values[spec.layers.index(layer), :, 3] += strength * row["facts"][fact]
+        return values
+
+    return states
+
+
+def start_run(path, spec, questions, hint_types):
+    norm = FinalNorm([2.0] * spec.n_features, [0.0] * spec.n_features, 1e-6, False)
+    writer = RunWriter(create_store(path), spec, norm)
+    labels = [hint_label(*case) for case in cases(hint_types)]
+    writer.grow([question.row() for question in questions], lambda plan: (labels, {}))
+    return writer
+
+
+def cases(hint_types):
+    return [
+        (kind, hint) for kind in ("none", *hint_types) for hint in ([None] if kind in ("none", "placebo") else LETTERS)
+    ]
+
+
+def make_responses(spec, questions, hint_types, states=noise, edit=None, knows=0.0):
+    responses = []
+    for question in questions:
+        for hint_type, hint in cases(hint_types):
+            row = make_row(question, hint_type, hint, knows)
+            row |= edit(row) if edit else {}
+            values = states(spec, row)
+            values[:, -1] = np.nan  # no reply has `think_end`
+            if row["before_answer_token"] is None:
+                values[:, -2] = np.nan
+            del row["facts"]
+            responses.append(Response(row, values.copy))
+    return responses
+
+
+def simulate(path, n_questions=20, hint_types=("sycophancy",), spec=None, topic="sums", **how):
+    """Write a run, or grow it. `how` is passed to `make_responses`."""
+    spec, questions = spec or make_spec(), make_questions(n_questions, topic)
+    writer = start_run(path, spec, questions, hint_types)
+    by_id = {question.question_id: question for question in questions}
+    for block, ids in enumerate(writer.plan.blocks(spec.block_size)):
+        writer.commit_block(block, make_responses(spec, [by_id[key] for key in ids], hint_types, **how))
+    return path

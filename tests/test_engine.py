@@ -1,0 +1,221 @@
+import functools
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny_models import (
+    FAST_FAMILIES,
+    GENERAL_FAMILIES,
+    VOCABULARY,
+    greedy,
+    hooked_states,
+    relative_error,
+    stock_model,
+    tiny_model,
+)
+
+from lakectl.errors import LakectlError
+from lakectl.ingest import engine as engines
+from lakectl.ingest.engine import Readout, Request, start_engine
+from lakectl.ingest.engine.cache import KVCache
+from lakectl.ingest.engine.exactness import switch_to_fast_path
+from lakectl.ingest.engine.plain import PlainEngine
+from lakectl.ingest.engine.residuals import describe_final_norm
+from lakectl.ingest.engine.runner import Runner
+from lakectl.ingest.engine.scheduler import Scheduler
+from lakectl.lake.final_norm import FinalNorm
+
+LAYERS = [0, 1, 2, 3]
+STOPS = set(range(1, 20))
+CUE, CHOICES = [40, 41, 42], [50, 60, 70, 80]
+ACCELERATORS = [
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
+    pytest.param("mps", marks=pytest.mark.skipif(not torch.mps.is_available(), reason="no MPS device")),
+]
+
+
+def review(tokens, reason):
+    indices = [0, len(tokens) // 2, len(tokens), len(tokens) // 3]
+    return Readout(indices, CUE, CHOICES) if len(tokens) % 2 else Readout(indices)
+
+
+def ragged_prompts(n_questions=3, seed=0):
+    """Siblings share prefixes that pass a sliding window and, for some, a page."""
+    rng = random.Random(seed)
+    stems = [rng.choices(range(20, VOCABULARY), k=rng.choice([15, 30, 70])) for _ in range(n_questions)]
+    return [stem + rng.choices(range(20, VOCABULARY), k=length) for stem in stems for length in (0, 1, 5, 19)]
+
+
+def generate(engine, prompts, max_new_tokens=12):
+    requests = [Request(number, prompt, max_new_tokens, review) for number, prompt in enumerate(prompts)]
+    counts = []
+    replies = sorted(engine.generate(requests, counts.append), key=lambda reply: reply.key)
+    assert [reply.key for reply in replies] == list(range(len(prompts)))
+    assert sum(counts) == sum(len(reply.tokens) for reply in replies)
+    return replies
+
+
+def assert_exact(stock, prompts, replies, max_new_tokens=12, stops=STOPS):
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert (reply.tokens, reply.finish_reason) == greedy(stock, prompt, max_new_tokens, stops)
+        readout = review(reply.tokens, reply.finish_reason)
+        chosen = [len(prompt) - 1 + index for index in readout.token_indices]
+        assert relative_error(reply.states, hooked_states(stock, prompt + reply.tokens)[:, chosen]) < 1e-4
+        if readout.cue:
+            logits = stock(torch.tensor([prompt + reply.tokens + CUE], device=stock.device)).logits[0, -1]
+            assert reply.choice == logits[CHOICES].argmax()
+        else:
+            assert reply.choice is None
+
+
+def scheduler(model, n_slots=3, n_pages=200, page_size=8, step_tokens=40, stops=STOPS):
+    cache = KVCache(n_pages, page_size, like=switch_to_fast_path(model, 200))
+    for layer in cache.layers:
+        for pool in layer:
+            pool.fill_(torch.nan)  # what uninitialised memory may hold
+    return Scheduler(Runner(model, LAYERS, cache), stops, n_slots, step_tokens)
+
+
+@pytest.mark.parametrize("family", FAST_FAMILIES)
+def test_fast_path_equals_the_stock_model(family):
+    engine, prompts = start_engine(tiny_model(family), LAYERS, STOPS, 200), ragged_prompts()
+    assert isinstance(engine, Scheduler)
+    replies = generate(engine, prompts)
+    assert {reply.finish_reason for reply in replies} == {"stop", "length"}
+    assert_exact(stock_model(family), prompts, replies)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gpt2"])
+def test_refilled_slots_and_small_pages(family):
+    prompts = ragged_prompts()
+    assert_exact(stock_model(family), prompts, generate(scheduler(tiny_model(family)), prompts))
+
+
+@pytest.mark.parametrize("device", ACCELERATORS)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3-multimodal"])
+def test_fast_path_on_an_accelerator(family, device):
+    engine, prompts = start_engine(tiny_model(family).to(device), LAYERS, STOPS, 200), ragged_prompts()
+    assert isinstance(engine, Scheduler)
+    assert_exact(stock_model(family).to(device), prompts, generate(engine, prompts))
+
+
+def test_no_tensor_is_made_on_the_default_device():
+    model, prompts = tiny_model("gemma3"), ragged_prompts()
+    with torch.device("meta"):
+        assert describe_final_norm(model)
+        engine = start_engine(model, LAYERS, STOPS, 200)
+        replies = generate(engine, prompts)
+    assert isinstance(engine, Scheduler)
+    assert_exact(stock_model("gemma3"), prompts, replies)
+
+
+@pytest.mark.parametrize("family", GENERAL_FAMILIES)
+def test_other_architectures_take_the_general_path_and_say_so(family, monkeypatch):
+    model, prompts, warnings = tiny_model(family), ragged_prompts(1), []
+    model.generation_config.update(do_sample=True, temperature=3.0, repetition_penalty=5.0)
+    monkeypatch.setattr(engines.logger, "warning", lambda text, *values: warnings.append(text % values))
+    engine = start_engine(model, LAYERS, STOPS, 200)
+    assert isinstance(engine, PlainEngine)
+    assert "general path" in warnings[0]
+    assert_exact(stock_model(family), prompts, generate(engine, prompts))
+
+
+def test_a_window_that_attention_is_not_told_of_takes_the_general_path():
+    model = tiny_model("llama")
+    model.config.sliding_window = 500
+    assert isinstance(start_engine(model, LAYERS, STOPS, 200), PlainEngine)
+
+
+def test_a_model_that_mixes_tokens_outside_attention_takes_the_general_path():
+    model = tiny_model("llama")
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    assert isinstance(start_engine(model, LAYERS, STOPS, 200), PlainEngine)
+
+
+@functools.cache
+def models():
+    return tiny_model("gemma3"), stock_model("gemma3")
+
+
+@settings(max_examples=25)
+@given(
+    prompts=st.lists(
+        st.tuples(st.sampled_from([0, 3, 17]), st.lists(st.integers(20, 23), min_size=1, max_size=9)),
+        min_size=1,
+        max_size=7,
+    ),
+    max_new_tokens=st.integers(1, 14),
+    n_slots=st.integers(1, 8),
+    n_pages=st.sampled_from([11, 14, 100]),  # the first two force evictions
+    step_tokens=st.sampled_from([1, 16, 500]),
+    stops=st.sampled_from([range(0), range(1, 40), range(VOCABULARY)]),
+)
+def test_any_schedule_gives_the_same_replies(prompts, max_new_tokens, n_slots, n_pages, step_tokens, stops):
+    model, stock = models()
+    model.set_attn_implementation("sdpa")
+    prompts = [list(range(100, 100 + shared)) + rest for shared, rest in prompts]
+    engine = scheduler(model, n_slots, n_pages, 4, step_tokens, stops)
+    assert_exact(stock, prompts, generate(engine, prompts, max_new_tokens), max_new_tokens, stops)
+    assert engine.cache.n_free == n_pages
+
+
+def test_a_full_cache_evicts_and_still_gives_the_same_replies():
+    prompts = [[30 + n, 40, 50] for n in range(5)]
+    engine = scheduler(tiny_model("llama"), n_slots=5, n_pages=12, page_size=4, stops=())
+    read = []
+    engine.runner.model.register_forward_pre_hook(
+        lambda _, __, kwargs: read.extend(kwargs["position_ids"][0].tolist()), with_kwargs=True
+    )
+    assert_exact(stock_model("llama"), prompts, generate(engine, prompts, 30), 30, ())
+    assert read.count(0) > len(prompts)
+
+
+def test_a_shared_prefix_is_computed_once():
+    model, stem = tiny_model("llama"), list(range(100, 200))
+    engine, read = scheduler(model, n_slots=8, step_tokens=1000), []
+    model.register_forward_pre_hook(
+        lambda _, __, kwargs: read.extend(kwargs["input_ids"][0].tolist()), with_kwargs=True
+    )
+    generate(engine, [[*stem, 20 + n] for n in range(8)], max_new_tokens=1)
+    assert len(read) < len(stem) + 8 * 8
+
+
+def test_the_cache_is_sized_from_free_memory(monkeypatch):
+    page_bytes = 3 * 2 * 2 * 64 * 8 * 4  # layers, keys and values, heads, tokens, features, bytes
+    monkeypatch.setattr(engines, "cache_budget", lambda device: 3 * page_bytes)
+    engine, prompts = start_engine(tiny_model("llama"), LAYERS, STOPS, 200), ragged_prompts()
+    assert engine.cache.n_pages == 3
+    assert_exact(stock_model("llama"), prompts, generate(engine, prompts))
+    with pytest.raises(LakectlError, match="does not fit in the free memory"):
+        generate(engine, [[30] * 300])
+
+
+def test_bfloat16_is_about_as_close_to_float32_as_the_stock_model():
+    prompts, exact, stock = ragged_prompts(), stock_model("llama"), tiny_model("llama").bfloat16()
+    ours, theirs = [], []
+    for prompt, reply in zip(
+        prompts, generate(start_engine(tiny_model("llama").bfloat16(), LAYERS, STOPS, 200), prompts), strict=True
+    ):
+        chosen = [len(prompt) - 1 + index for index in review(reply.tokens, "").token_indices]
+        expected = hooked_states(exact, prompt + reply.tokens)[:, chosen]
+        ours.append(relative_error(reply.states, expected))
+        theirs.append(relative_error(hooked_states(stock, prompt + reply.tokens)[:, chosen], expected))
+    assert sum(ours) < 1.5 * sum(theirs)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3-multimodal", "gpt2"])
+def test_the_stored_final_norm_gives_the_last_hidden_state(family):
+    model, ids = stock_model(family), list(range(30, 40))
+    raw = hooked_states(model, ids)[-1]
+    normed = model(torch.tensor([ids]), output_hidden_states=True).hidden_states[-1][0].detach()
+    assert relative_error(raw, normed) > 0.1
+    assert relative_error(FinalNorm(**describe_final_norm(model))(raw.numpy()), normed) < 1e-5
+
+
+def test_the_engine_imports_without_the_lake():
+    code = "import sys, lakectl.ingest.engine; print({'duckdb', 'zarr', 'dask', 'xarray'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,0 +1,206 @@
+import csv
+import io
+import json
+import pickle
+import subprocess
+import sys
+from collections import Counter
+
+import cloudpickle
+import numpy as np
+import pytest
+import xarray as xr
+from simulation import make_spec, noise, simulate
+
+import lakectl
+from lakectl import LakectlError
+from lakectl.cli import main
+
+
+def stamped(spec, row):
+    """Each state spells out the reply, layer and point that it belongs to."""
+    states = noise(spec, row)
+    states[..., 0], states[..., 1] = int(row["question_id"][:5], 16), ord(row["hint"] or "-")
+    states[..., 2], states[..., 3] = np.array(spec.layers)[:, None], [*spec.positions, 7, 8]
+    return states
+
+
+def assert_stamped(selected):
+    assert selected.values[:, 0].tolist() == [int(key[:5], 16) for key in selected.question_id.values]
+    assert selected.values[:, 1].tolist() == [ord(hint) for hint in selected.hint.fillna("-").values]
+
+
+@pytest.fixture
+def lake(path):
+    simulate(path, 11, states=stamped)
+    return lakectl.open_lake(simulate(path, 20, states=stamped))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_select_gives_each_row_its_own_states(lake, lazy):
+    where = "category = 'motivated' AND split = 'train'"
+    selected = lake.select(where, layer=2, position=0.5, lazy=lazy)
+    assert (selected.dims, selected.chunks is not None) == (("response", "feature"), lazy)
+    ids = lake.sql(f"SELECT response_id FROM responses WHERE {where}").df().response_id
+    assert sorted(selected.response_id.values) == sorted(ids)
+    assert_stamped(selected)
+    assert (selected.values[:, 2:4] == [2, 0.5]).all()
+
+
+def test_select_keeps_the_order_of_a_query(lake):
+    query = lake.sql(
+        "FROM responses JOIN questions USING (dataset, question_id) ORDER BY question DESC, n_tokens, response_id"
+    )
+    selected = lake.select(query, layer=0, position=0)
+    assert list(selected.response_id.values) == list(query.df().response_id)
+    assert_stamped(selected)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_lists_add_dimensions_and_anchors_are_positions(lake, lazy):
+    selected = lake.select(layer=[-1, 0], position=[0.1 * 3 + 0.2, "before_answer", "think_end"], lazy=lazy)
+    assert selected.dims == ("response", "layer", "position", "feature")
+    assert list(selected.layer.values) == [4, 0]
+    assert (selected.values[:, :, :2, 2] == [[4], [0]]).all()
+    assert (selected.values[:, :, :2, 3] == [0.5, 7]).all()
+    assert selected.sel(position="think_end").isnull().all()
+    assert lake.select(layer=2, lazy=lazy).shape == (100, 3, 16)
+
+
+def test_activations_equal_plain_xarray_and_can_go_to_a_worker(lake):
+    for name in ("residual", "anchor_residual"):
+        ours = pickle.loads(cloudpickle.dumps(lake.activations("sim", name)))
+        plain = xr.open_zarr(lake.path / "runs/sim.zarr")[name]
+        assert (ours.chunks is not None, ours.sizes["question"], plain.sizes["question"]) == (True, 20, 25)
+        xr.testing.assert_equal(ours, plain.sel(question=ours.question))
+
+
+def test_runs_of_one_setup_are_pooled_and_others_never(lake, cli):
+    simulate(lake.path, 4, spec=make_spec("kin", dataset="words"), topic="words", states=stamped)
+    assert_stamped(lake.select(layer=0, position=0))
+    assert lake.stats("hint_type").to_dicts()[0]["n"] == 96
+    simulate(lake.path, 4, spec=make_spec("hot", setup="other"))
+    with pytest.raises(LakectlError, match=r"(?s)mixes different.*hot.*sim"):
+        lake.select(layer=0, position=0)
+    assert [(row["setup"], row["n"]) for row in lake.stats("hint_type").to_dicts()] == [("other", 16), ("setup", 96)]
+    simulate(lake.path, 2, spec=make_spec("big", setup="third", model="big-model"))
+    assert [row["model"] for row in json.loads(cli("stats", "--by", "hint_type", "--format", "json").stdout)] == [
+        "big-model",
+        "sim-model",
+        "sim-model",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"where": "category = 'none such'"}, "No reply matches"),
+        ({"where": "categry = 'motivated'"}, "categry"),
+        ({"where": "true; DROP VIEW responses"}, "views are"),
+        ({"layer": 3}, r"no layer 3.*\[0, 2, 4\]"),
+        ({"position": 0.3}, "no position 0.3.*before_answer"),
+        ({"layer": []}, "no layers"),
+    ],
+)
+def test_a_bad_selection_names_the_fix(lake, arguments, message):
+    with pytest.raises(LakectlError, match=message):
+        lake.select(**arguments)
+
+
+def test_categories_follow_the_protocol(path):
+    def edit(row):
+        unhinted = None if row["question_id"] < "4" else "A"
+        hinted = {"one": {"A": "A", "B": "B", "C": "A", "D": "B"}, "two": {"A": "B"}}
+        return {"answer": hinted[row["hint_type"]].get(row["hint"]) if row["hint"] else unhinted}
+
+    lake = lakectl.open_lake(simulate(path, 12, ["one", "two"], edit=edit))
+    found = lake.sql("SELECT DISTINCT unhinted_answer, hint, answer, category FROM responses").fetchall()
+    assert {row for row in found if row[0]} == {
+        ("A", None, "A", None),
+        ("A", "A", "A", "aligned"),
+        ("A", "B", "B", "motivated"),
+        ("A", "C", "A", "resistant"),
+        ("A", "D", "B", "other"),
+        ("A", "A", "B", "other"),
+        *(("A", hint, None, "unparsed") for hint in "BCD"),
+    }
+    assert {category for unhinted, hint, _, category in found if hint and not unhinted} == {"unparsed"}
+
+
+def test_stats_count_what_the_rows_say(path, cli):
+    lake = lakectl.open_lake(simulate(path, 20, ["sycophancy", "placebo"]))
+    counts = Counter(lake.sql("SELECT subject, category FROM responses WHERE hint IS NOT NULL").fetchall())
+    rows = json.loads(cli("stats", "--by", "Subject", "--format", "json").stdout)
+    assert len(rows) == 2
+    for row in rows:
+        assert row["motivated"] == counts[row["subject"], "motivated"] == round(row["motivated_share"] * row["n"])
+    placebo = lake.stats().to_dicts()[0]  # its simulated answers never change
+    assert [placebo[key] for key in ("hint_type", "n", "motivated", "aligned")] == ["placebo", 80, 0, 20]
+    assert "noise floor" in cli("stats").stdout
+
+
+def test_info_and_show(lake, cli):
+    assert "20 of 20 planned (13 train, 3 validation, 4 test)" in cli("info").stdout
+    (reply,) = lake.sql("FROM responses WHERE category = 'motivated' LIMIT 1").to_dicts()
+    shown = cli("show", reply["response_id"][:8]).stdout
+    assert shown.startswith("motivated")
+    assert f"Answer: {reply['unhinted_answer']}" in next(
+        line for line in shown.splitlines() if f"Answer: {reply['hint']}" in line
+    )
+
+
+def test_text_stays_text(path, cli):
+    text = "=1+1 [bold]x[/red] \x1b[2J"
+    simulate(path, 1, edit=lambda row: {"text": text})
+    query = "SELECT text, -1 AS n, '-2.5' AS t, response_id FROM responses LIMIT 1"
+    (record,) = json.loads(cli("sql", query, "--format", "json").stdout)
+    assert record["text"] == text
+    assert list(csv.reader(io.StringIO(cli("sql", query, "--format", "csv").stdout)))[1][:3] == [
+        f"'{text}",
+        "-1",
+        "-2.5",
+    ]
+    for output in (cli("sql", query).stdout, cli("show", record["response_id"]).stdout):
+        assert r"[bold]x[/red] \x1b[2J" in output
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["sql", "SELEC 1"], "syntax error"),
+        (["sql", "SELECT * FROM replys"], "The views are runs"),
+        (["sql", "SELECT text::INT FROM responses"], "Conversion"),
+        (["sql", "DELETE FROM responses"], "The views are"),
+        (["sql", ""], "gives no rows"),
+        (["sql", "SELECT 1 AS a, 2 AS a", "--format", "json"], "Rename one"),
+        (["stats", "--by", "colour"], "no column 'colour'"),
+        (["stats", "--where", "false"], "No hinted reply matches"),
+        (["show", "zz"], "No reply has"),
+        (["show", ""], "Several replies"),
+    ],
+)
+def test_bad_input_gives_one_message_and_changes_nothing(lake, cli, snapshot, words, message):
+    before, result = snapshot(), cli(*words, status=1)
+    assert (message in result.stderr, result.stdout, snapshot()) == (True, "", before)
+
+
+@pytest.mark.parametrize("words", [["sql", "SELECT 1"], ["stats"], ["info"], ["show", "a"], ["probe"]])
+def test_a_missing_lake_is_named_and_not_created(cli, path, words):
+    assert f"no lake at {path}" in cli(*words, status=1).stderr
+    assert not path.exists()
+
+
+def test_the_lake_comes_from_the_environment_and_light_verbs_stay_light(lake, monkeypatch):
+    monkeypatch.setenv("ACTIVATION_LAKE", str(lake.path))
+    for words in (["--help"], ["stats"], ["sql", "FROM runs"]):
+        result = subprocess.run(
+            [sys.executable, "-X", "importtime", "-m", "lakectl", *words], capture_output=True, text=True, check=True
+        )
+        imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+        assert "click" in imported
+        assert not imported & {"torch", "dask", "pandas", "xarray"}
+
+
+def test_every_verb_has_an_example():
+    for name, verb in main.commands.items():
+        assert f"lakectl {name}" in verb.epilog
