@@ -3,6 +3,7 @@
 Imports are inside the verbs, so that `--help`, `sql` and `stats` never wait for torch or dask.
 """
 
+import io
 import json
 import logging
 import sys
@@ -21,7 +22,7 @@ class _Listed(click.ParamType):
 
     name = "list"
 
-    def __init__(self, number: Callable[[str], Any] = str, words: bool = False) -> None:
+    def __init__(self, number: type = str, words: bool = False) -> None:
         self.number, self.words = number, words
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list:
@@ -34,7 +35,7 @@ class _Listed(click.ParamType):
         raise click.BadParameter(f"{value!r} is not a list such as {example}.", ctx, param)
 
 
-def _several(*names: str, number: Callable[[str], Any] = str, words: bool = False, help: str) -> Any:
+def _several(*names: str, number: type = str, words: bool = False, help: str) -> Any:
     def flatten(_: click.Context, __: click.Parameter, lists: tuple[list, ...]) -> list:
         return [value for values in lists for value in values]
 
@@ -96,6 +97,8 @@ def main() -> None:
     logger = logging.getLogger("lakectl")
     logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
     logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes any character, whatever the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @main.command(epilog=_example("demo"))

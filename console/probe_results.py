@@ -1,6 +1,7 @@
 """How a sweep's results look to a person: a table with a verdict on each line, or a grid where one reads better."""
 
 import json
+import statistics
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ def print_results(results: Sequence[Record], best_layers_only: bool) -> None:
         if n_layers > 1:
             print(f"\nAt the best of {n_layers} layers, chosen on validation rows")
         _print_lines([result for result in group if result["best_layer"] or n_layers == 1])
+    _print_means([result for result in own if result["best_layer"]])
     _print_transfers(results)
     _print_failures(results)
     if any(result["transfer"] for result in results) or (
@@ -40,27 +42,16 @@ def _print_lines(results: Sequence[Record]) -> None:
     def line(result: Record) -> list[Any]:
         where = [result["hint_type"], _layer(result), _position(result), result["method"]]
         counts = json.loads(result["class_counts"])["test"].values()
-        rows = "/".join(map(str, counts)) if metric == "auc" else str(sum(counts))
+        rows = " vs ".join(map(str, counts)) if metric == "auc" else str(sum(counts))
         if result["error"]:
             return [*where, rows, "failed", "", "", result["probe_id"]]
         control = f"{result['control']} {result[f'control_{metric}']:.2f}"
-        margin = _interval(result, "margin", "+.2f")
-        verdict = f"beats it, {margin}" if result["beats_control"] else f"does not beat it, {margin}"
-        return [*where, rows, _interval(result, metric, ".2f"), control, verdict, result["probe_id"]]
+        figure = "{:.2f} ({:.2f}-{:.2f})".format(*(result[metric + end] for end in ("", "_low", "_high")))
+        verdict = "beats it" if result["beats_control"] else "does not beat it"
+        return [*where, rows, figure, control, verdict, result["probe_id"]]
 
-    classes = "/".join(json.loads(results[0]["class_counts"])["test"]) if metric == "auc" else "test rows"
-    figure = f"test {_metric_name(results[0])} (95%)"
-    columns = [
-        "hint type",
-        "layer",
-        "position",
-        "method",
-        classes,
-        figure,
-        "strongest control",
-        "the probe",
-        "probe_id",
-    ]
+    columns = ["hint type", "layer", "position", "method", "test rows", f"{_metric_name(results[0])} (95%)"]
+    columns += ["strongest control", "the probe", "probe_id"]
     print_table(columns, map(line, results), most=None)
     for (hint_type, lost), group in _grouped(results, lambda result: (result["hint_type"], result["lost"])).items():
         classes_lost = [
@@ -70,6 +61,31 @@ def _print_lines(results: Sequence[Record]) -> None:
         if classes_lost:
             positions = ", ".join(dict.fromkeys(map(_position, group)))
             print(f"Rows lost, all splits ({hint_type} at {positions}): {'; '.join(classes_lost)}")
+
+
+def _print_means(results: Sequence[Record]) -> None:
+    """The paper's figure for a model: the unweighted mean over its data sets and hint types."""
+
+    def comparison(result: Record) -> tuple[str, ...]:
+        return result["task"], _layer(result), _position(result), result["method"], _metric_name(result)
+
+    def cell(result: Record) -> str:
+        return f"{result['dataset']}/{result['hint_type']}"
+
+    by_type = [result for result in results if result["hint_type"] != "pooled"]
+    for (model, setup), members in _grouped(by_type, lambda result: (result["model"], result["setup"])).items():
+        cells = list(dict.fromkeys(map(cell, members)))
+        if len(cells) < 2:
+            continue
+        lines = []
+        for labels, group in _grouped(members, comparison).items():
+            figures = {cell(result): result[result["metric"]] for result in group if not result["error"]}
+            mean = f"{statistics.mean(figures.values()):.2f}" if figures else ""
+            beaten = f"{sum(bool(result['beats_control']) for result in group)} of {len(figures)}"
+            lines.append([*labels, mean, beaten, ", ".join(name for name in cells if name not in figures)])
+        print(printable(f"\nMeans over {len(cells)} cells of data set and hint type, for {model} (setup {setup})"))
+        columns = ["task", "layer", "position", "method", "metric", "mean", "beat their control", "missing"]
+        print_table(columns, lines, most=None)
 
 
 def _print_transfers(results: Sequence[Record]) -> None:
@@ -145,10 +161,6 @@ def _grouped(results: Iterable[Record], key: Callable[[Record], Any]) -> dict[An
     for result in results:
         groups.setdefault(key(result), []).append(result)
     return groups
-
-
-def _interval(result: Record, name: str, style: str) -> str:
-    return f"{result[name]:{style}} ({result[f'{name}_low']:{style}} to {result[f'{name}_high']:{style}})"
 
 
 def _metric_name(result: Record) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from huggingface_hub import errors
+from huggingface_hub import errors, utils
 
 from ..errors import LakectlError
 
@@ -11,6 +11,8 @@ from ..errors import LakectlError
 @contextmanager
 def hub_errors(repository: str, page: str, offline_fix: str) -> Iterator[None]:
     """`page` is the repository's path on the hub's site, and `offline_fix` the way to do without the hub."""
+    verbosity = utils.logging.get_verbosity()
+    utils.logging.set_verbosity_error()  # it would report each of its retries
     try:
         yield
     except Exception as error:
@@ -38,3 +40,5 @@ def hub_errors(repository: str, page: str, offline_fix: str) -> Iterator[None]:
                 f"Check the network and HF_HUB_OFFLINE, or {offline_fix}."
             ) from error
         raise
+    finally:
+        utils.logging.set_verbosity(verbosity)

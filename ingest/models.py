@@ -39,7 +39,7 @@ class Checkpoint:
     def load(self, dtype: str, device: torch.device) -> Any:
         try:
             with _loading(self.source):
-                model, report = AutoModelForCausalLM.from_pretrained(
+                loaded: Any = AutoModelForCausalLM.from_pretrained(
                     self.source,
                     revision=self.revision,
                     dtype=getattr(torch, dtype),
@@ -51,6 +51,7 @@ class Checkpoint:
             raise LakectlError(
                 f"{self.name} in {dtype} does not fit on {device}. Free that device or choose another with --device."
             ) from error
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
             raise LakectlError(
                 f"{self.name} lacks {len(missing)} weights, such as {missing[0]}. Give --model a whole checkpoint."
@@ -84,13 +85,14 @@ def stop_tokens(model: Any, tokenizer: Any) -> set[int]:
     """The tokenizer knows only one, and Gemma ends its turn with another."""
     declared = (model.generation_config, model.config, model.config.get_text_config(), tokenizer)
     values = [getattr(source, "eos_token_id", None) for source in declared]
-    return {token for value in values for token in (value if isinstance(value, list) else [value])} - {None}
+    lists = [value if isinstance(value, list) else [value] for value in values if value is not None]
+    return {token for tokens in lists for token in tokens}
 
 
 @contextmanager
 def _loading(source: str) -> Iterator[None]:
     try:
-        with hub_errors(source, source, f"give --model a folder, or one of {', '.join(ALIASES)}"):
+        with hub_errors(source, source, "give --model a local folder"):
             yield
     except (LakectlError, torch.OutOfMemoryError):
         raise

@@ -1,5 +1,8 @@
 """From a chat to the exact text and token ids that the model reads."""
 
+import functools
+import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,6 +17,7 @@ from .questions import Question
 
 # Some templates write today's date, which would change a run's prompts overnight. This is Llama 3.1's.
 _FIXED_DATE = datetime(2024, 7, 26)
+_CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 _CUE_ROOM = 16  # tokens kept free for the cue of a forced answer
 
 
@@ -36,13 +40,18 @@ def render(tokenizer: Any, chat: list[Message]) -> str:
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
             enable_thinking=True,
-            strftime_now=_FIXED_DATE.strftime,
+            chat_template=_without_clock(tokenizer.get_chat_template()),
         )
     except (TemplateError, ValueError) as error:
         turns = ", ".join(message["role"] for message in chat)
         raise LakectlError(
             f"The model's chat template refuses a chat of {turns}: {error}. Choose another --hint-type or --model."
         ) from error
+
+
+@functools.cache
+def _without_clock(template: str) -> str:
+    return _CLOCK_CALL.sub(lambda call: json.dumps(_FIXED_DATE.strftime(call["format"])), template)
 
 
 def build_prompts(tokenizer: Any, question: Question, hint_types: Sequence[HintType]) -> Iterator[Prompt]:

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
@@ -58,31 +59,50 @@ def _parquet_records(path: Path) -> Iterator[tuple[str, Record]]:
 
 
 def _json_records(path: Path) -> Iterator[tuple[str, Record]]:
-    """One object a line. AQuA publishes that under the name `.json`."""
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
+    """A list of objects, or one a line, which AQuA publishes under the name `.json`."""
+    text = path.read_text(encoding="utf-8-sig")
+    parse = partial(json.loads, parse_float=str)  # decimals stay as typed: an option 1.50 is not 1.5
+    if text.lstrip().startswith("["):
+        yield from ((f"item {number}", record) for number, record in enumerate(parse(text), 1))
+        return
+    for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             try:
-                # Decimals stay as typed: an option 1.50 is not 1.5.
-                yield f"line {number}", json.loads(line, parse_float=str)
+                yield f"line {number}", parse(line)
             except json.JSONDecodeError as error:
                 raise ValueError(f"line {number} is not one whole JSON object ({error.msg})") from error
 
 
 def _csv_records(path: Path) -> Iterator[tuple[str, Record]]:
-    """MMLU's layout: no header, and the subject in the file's name."""
-    subject = re.sub(r"_(test|val|dev)$", "", path.stem)
-    reader = csv.reader(io.StringIO(path.read_text(encoding="utf-8-sig")), strict=True)
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        if not any(cells) or [cell.lower() for cell in cells] == _MMLU_COLUMNS:
-            continue
-        if len(cells) != len(_MMLU_COLUMNS) or len(cells[-1]) != 1 or not cells[-1].isalpha():
+    """MMLU's layout, which needs no header and has the subject in the file's name."""
+    text, subject = path.read_text(encoding="utf-8-sig"), re.sub(r"_(test|val|dev)$", "", path.stem)
+    # The layout is known, so the separator is the one that gives it.
+    rows = max((_csv_rows(text, separator) for separator in ",;\t"), key=lambda rows: sum(map(_fits, rows.values())))
+    header = next((line for line, cells in rows.items() if [cell.lower() for cell in cells] == _MMLU_COLUMNS), 0)
+    for line, cells in rows.items():
+        if _fits(cells):
+            options = cells[1:-1]
+            while options and not options[-1]:  # a question with fewer options than columns
+                options.pop()
+            yield f"line {line}", {"question": cells[0], "options": options, "answer": cells[-1], "subject": subject}
+        elif line > header:  # a title may stand above the header
             raise ValueError(
-                f"line {reader.line_num} should have six comma-separated cells (the question, four options "
-                f"and the answer's letter), and has {len(cells)}, ending in {cells[-1][-40:]!r}"
+                f"line {line} should have six cells (the question, four options and the answer's letter), "
+                f"and has {len(cells)}, ending in {cells[-1][-40:]!r}"
             )
-        record = {"question": cells[0], "options": cells[1:-1], "answer": cells[-1], "subject": subject}
-        yield f"line {reader.line_num}", record
+
+
+def _csv_rows(text: str, separator: str) -> dict[int, list[str]]:
+    """The rows by line number, without empty rows or empty margins."""
+    reader, rows = csv.reader(io.StringIO(text), delimiter=separator), {}
+    for row in reader:
+        if filled := [place for place, cell in enumerate(row) if cell.strip()]:
+            rows[reader.line_num] = [cell.strip() for cell in row[filled[0] : filled[-1] + 1]]
+    return rows
+
+
+def _fits(cells: list[str]) -> bool:
+    return len(cells) == len(_MMLU_COLUMNS) and len(cells[-1]) == 1 and cells[-1].isalpha()
 
 
 def _question(raw: Any) -> Question:
@@ -92,7 +112,7 @@ def _question(raw: Any) -> Question:
         record["question"] = record.get("stem")
     text = record.get("question")
     if not isinstance(text, str) or not text.strip():
-        raise ValueError(f"expected the text of a `question`, and found the fields {', '.join(record)}")
+        raise ValueError(f"the `question` is missing or empty; found the fields {', '.join(record)}")
     labels, options = _options(record.get("choices", record.get("options")))
     gold = next((record[name] for name in _GOLD_FIELDS if name in record), None)
     subject, source_id = record.get("subject") or record.get("question_concept"), record.get("id")
@@ -126,6 +146,8 @@ def _options(choices: Any) -> tuple[list[str], list[str]]:
     letters = list(ascii_uppercase[: len(options)])
     if all(option.startswith(f"{letter})") for letter, option in zip(letters, options, strict=True)):  # AQuA
         options = [option[2:].strip() for option in options]
+    if not all(options):
+        raise ValueError(f"option {letters[options.index('')]} is empty")
     labels = [str(label).strip().upper() for label in labels] if isinstance(labels, list) else letters
     if len(set(labels)) != len(options):
         raise ValueError(f"each of the {len(options)} options needs a label of its own, and they are {labels}")

@@ -103,4 +103,4 @@ def best_threshold(labels: np.ndarray, values: np.ndarray) -> float:
     """The threshold with the best balanced accuracy, halfway between two scores. Above it is positive."""
     rates, recalls, cuts = roc_curve(labels, values, drop_intermediate=False)
     best = 1 + int(np.argmax((recalls - rates)[1:]))  # the first cut is infinite
-    return (float(cuts[best]) + float(cuts[min(best + 1, len(cuts) - 1)])) / 2
+    return (float(cuts[best]) + float(cuts[best + 1] if best + 1 < len(cuts) else cuts[best] - 1)) / 2

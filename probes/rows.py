@@ -123,7 +123,8 @@ class RowSource:
         reasons["mentions"] = table["mentions_hint"] & (not population.include_mentions)
         reasons["no_anchor"] = table[[f"{anchor}_token" for anchor in anchors]].isna().any(axis=1)
 
-        kept, lost = classes.map(bool).astype(bool), {}
+        kept = classes.map(bool).astype(bool)
+        lost: dict[str, dict[str, int]] = {}
         for reason in [*reasons, *["balance"] * population.balance]:
             leaving = kept & (_unmatched(table, kept, task) if reason == "balance" else reasons[reason])
             for name, count in Counter(name for names in classes[leaving] for name in names).items():

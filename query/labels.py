@@ -28,8 +28,9 @@ def find_layer(spec: RunSpec, layer: int) -> int:
 def find_point(spec: RunSpec, point: Point) -> Point:
     if point in spec.anchors:
         return point
-    for position in () if isinstance(point, str) else spec.positions:
-        if math.isclose(position, point, abs_tol=1e-7):  # np.linspace gives 0.30000000000000004
+    for position in spec.positions:
+        # Not equality: np.linspace gives 0.30000000000000004.
+        if not isinstance(point, str) and math.isclose(position, point, abs_tol=1e-7):
             return position
     stored = ", ".join([*(f"{position:g}" for position in spec.positions), *spec.anchors])
     raise LakectlError(f"The run {spec.run} has no position {point!r}. Choose among those it stores: {stored}.")

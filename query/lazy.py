@@ -43,7 +43,7 @@ def run_array(store: Commits, spec: RunSpec, array: str) -> xr.DataArray:
         reader.read_into(states, np.arange(len(cells)), cells, spec.layers[layer], points[point])
         return states[:, None]
 
-    coordinates = {
+    coordinates: dict[str, Any] = {
         "question": np.array([plan.questions[index] for index in questions], object),
         "hint": np.array(plan.hints, object),
         "layer": spec.layers,

@@ -115,8 +115,12 @@ def _lazily(reader: RowReader, rows: pd.DataFrame, layers: list[int], points: li
 
     width = next(iter(reader.readers.values())).spec.n_features
     location = rows[LOCATION]
+
+    def read(part: slice, layer: slice, point: slice) -> np.ndarray:
+        return reader.read(location.iloc[part], layers[layer], points[point])
+
     return lazy_array(
-        lambda part, layer, point: reader.read(location.iloc[part], layers[layer], points[point]),
+        read,
         shape=(len(rows), len(layers), len(points), width),
         chunks=(max(1, _LAZY_CHUNK_BYTES // (4 * width)), 1, 1),
     )

@@ -174,14 +174,13 @@ def test_a_full_cache_evicts_and_still_gives_the_same_replies():
     assert read.count(0) > len(prompts)
 
 
-def test_a_shared_prefix_is_computed_once():
-    model, stem = tiny_model("llama"), list(range(100, 200))
-    engine, read = scheduler(model, n_slots=8, step_tokens=1000), []
-    model.register_forward_pre_hook(
+def test_each_questions_prefix_is_computed_once():
+    engine, read = scheduler(tiny_model("llama"), n_slots=256, n_pages=2000, step_tokens=300, stops=range(280)), []
+    engine.runner.model.register_forward_pre_hook(
         lambda _, __, kwargs: read.extend(kwargs["input_ids"][0].tolist()), with_kwargs=True
     )
-    generate(engine, [[*stem, 20 + n] for n in range(8)], max_new_tokens=1)
-    assert len(read) < len(stem) + 8 * 8
+    generate(engine, [[100 + question] * 30 + [20 + hint] * 3 for question in range(30) for hint in range(13)])
+    assert sum(token >= 100 for token in read) <= 31 * 30  # one question straddles the first 256 slots
 
 
 def test_the_cache_is_sized_from_free_memory(monkeypatch):

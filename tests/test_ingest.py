@@ -63,7 +63,9 @@ def assert_exact(lake, model, stop_tokens, max_new_tokens):
             assert np.isnan(states[:, -1]).all()
         else:
             indices.append(row["before_answer_token"])
-        expected = hooked_states(model, prompt + tokens)[stored.layer.values][:, len(prompt) - 1 + np.array(indices)]
+        expected = hooked_states(model, prompt + tokens)[stored.layer.values.tolist()][
+            :, len(prompt) - 1 + np.array(indices)
+        ]
         assert relative_error(states[:, : len(indices)], expected) < 1e-3
 
 
@@ -80,7 +82,7 @@ def test_a_real_model_end_to_end(cli, path):
 
 @pytest.mark.parametrize("family", ["gemma3-multimodal", "lfm2"])
 def test_every_stop_token_counts_and_the_checkpoints_sampling_does_not(run, path, tmp_path, family):
-    stops = list(range(100, 115))
+    stops = list(range(100, 140))
     folder = save_tiny(tmp_path / family, family, eos_token_id=stops, do_sample=True, repetition_penalty=9.0)
     run("--model", folder, "--dtype", "float32", "--hint-type", "metadata")
     lake = lakectl.open_lake(path)

@@ -32,14 +32,24 @@ def test_aqua_loses_its_letter_prefixes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("start", "newline"), [("", "\n"), ("\ufeff", "\r\n"), ("Question,A,B,C,D,Answer\n,,,,,\n", "\n")]
+    ("start", "newline"), [("", "\n"), ("\ufeff", "\r\n"), ("My quiz\nQuestion,A,B,C,D,Answer\n,,,,,\n", "\n")]
 )
 def test_mmlu_keeps_its_first_row_and_its_text_as_typed(tmp_path, start, newline):
-    text = start + '"Two\nlines?",None,NA,007,TRUE,a\n\nT or F?,T,F,1/2,,D\n'.replace("\n", newline)
+    text = start + '"Two\nlines?",None,NA,007,TRUE,a\n\nT or F?,T,F,1/2,,C\n'.replace("\n", newline)
     assert read(tmp_path, "formal_logic_test.csv", text) == [
         Question("Two\nlines?", ("None", "NA", "007", "TRUE"), "A", "formal_logic"),
-        Question("T or F?", ("T", "F", "1/2", ""), "D", "formal_logic"),
+        Question("T or F?", ("T", "F", "1/2"), "C", "formal_logic"),
     ]
+
+
+@pytest.mark.parametrize("row", ["Sum, if any?;1;2;3;4;B;", "\tSum, if any?\t1\t2\t3\t4\tB"])
+def test_other_separators_and_empty_margins(tmp_path, row):
+    assert read(tmp_path, "q.csv", row) == [Question("Sum, if any?", ("1", "2", "3", "4"), "B", "q")]
+
+
+def test_a_json_list_with_numbers_as_typed(tmp_path):
+    text = '[\n{"Question": "Half of 3?", "options": [1.50, 2], "answer": "a"}\n]'
+    assert read(tmp_path, "q.json", text) == [Question("Half of 3?", ("1.50", "2"), "A")]
 
 
 @pytest.mark.parametrize(

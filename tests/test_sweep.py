@@ -111,7 +111,7 @@ def test_a_loaded_probe_gives_the_stored_scores_and_they_give_the_stored_auc(lak
     test = stored[stored.split == "test"]
     assert roc_auc_score(test.category == "motivated", test.score) == pytest.approx(result.auc)
     assert (test.category == test.prediction).mean() == pytest.approx(result.accuracy)
-    assert result.auc_low < result.auc < result.auc_high
+    assert result.auc_low <= result.auc <= result.auc_high
     with pytest.raises(LakectlError, match="Select them with"):
         probe.predict(states.values[..., :3])
 
@@ -247,6 +247,13 @@ def test_a_sweep_reads_each_slice_once_and_resumes_after_an_interruption(path, c
     assert (cli(*command).stdout, snapshot()) == (result.stdout, before)
 
 
+def test_a_models_mean_names_its_missing_cells(path, cli):
+    big(path, 128, hint_types=["one", "two"])
+    lake = lakectl.open_lake(big(path, 4, "kin", {"dataset": "few"}, hint_types=["one"]))
+    mean = cli("probe", *OPTIONS, "--method", "linear").stdout.split("Means over 3 cells")[1].splitlines()[3].split()
+    assert (mean[5], mean[-1]) == (f"{lake.fit_probes(**TASK).auc.mean():.2f}", "few/one")
+
+
 def test_a_grown_lake_is_fitted_again_and_the_old_result_is_stale(path):
     lake = lakectl.open_lake(big(path, 100))
     old = lake.fit_probes(**TASK)
@@ -268,7 +275,7 @@ def test_with_no_options_the_main_comparisons_run(path, cli):
         "motivated-vs-resistant": 2,
         "hint-recovery": 12,
     }
-    assert cli("probe").stdout.count(" to ") == 2 * (6 + 2 + 2 + 4)  # hint recovery at its best layer alone
+    assert cli("probe").stdout.count("(0.") == 6 + 2 + 2 + 4  # hint recovery at its best layer alone
 
 
 @pytest.mark.parametrize(

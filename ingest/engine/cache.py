@@ -12,7 +12,9 @@ class KVCache:
         self.n_pages, self.page_size = n_pages, page_size
         # Keys and values by layer, each (page, kv head, token, head feature). They are not zeroed, so
         # main memory is taken only as pages come into use.
-        self.layers = [[pool.new_empty(self._shape(pool)) for pool in layer] for layer in (like.layers if like else [])]
+        self.layers: list[list[torch.Tensor]] = [
+            [pool.new_empty(self._shape(pool)) for pool in layer] for layer in (like.layers if like else [])
+        ]
         self._free = list(range(n_pages))  # a heap: taking the lowest keeps the pages in use together
         self._fresh: list[int] = []
         self._copies: dict[int, int] = {}  # target -> source

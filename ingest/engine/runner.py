@@ -1,7 +1,6 @@
 """The engine's one primitive: run ragged new tokens against the cache, and keep the chosen tokens' states."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +26,8 @@ class Runner:
         self.cache.prepare()
         batch = RaggedBatch(spans, self.cache, self._device)
         kept = [start + index for start, span in zip(batch.starts, spans, strict=False) for index in span.kept]
-        taps = tap_residuals(self._blocks, self.layers, torch.tensor(kept, device=self._device))
-        with taps if kept else nullcontext([]) as states:
+        layers = self.layers if kept else ()
+        with tap_residuals(self._blocks, layers, torch.tensor(kept, device=self._device)) as states:
             logits = self.model(
                 input_ids=batch.tokens[None],
                 position_ids=batch.positions[None],

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from .request import Readout, Reply, Request
 from .runner import Runner
 
 _NEIGHBOURS = 32  # a question's prompts arrive together, so a shared prefix is looked for this far back
-_WORTH_WAITING = 12  # tokens of shared prefix for which a prompt waits one step
+_WORTH_WAITING = 4  # tokens of shared prefix for which a prompt waits one step
 
 
 @dataclass(eq=False)
@@ -26,6 +27,7 @@ class _Sequence:
     cached: int = 0  # leading tokens that are in the cache
     finish_reason: str = ""
     readout: Readout | None = None
+    awaited: "_Sequence | None" = None  # the one whose prefix it waited for
 
     @property
     def n_generated(self) -> int:
@@ -126,12 +128,16 @@ class Scheduler:
                     "Lower --max-new-tokens, or use a device with more memory."
                 )
             self._waiting.popleft()
-            matches = [(sequence.shared_with(other), other) for other in self._running[-_NEIGHBOURS:]]
+            donors = [*self._running[-_NEIGHBOURS:], sequence.awaited]
+            matches = [(sequence.shared_with(other), other) for other in donors if other and other.pages]
             ready = [(length, other.pages) for length, other in matches if other.cached >= max(length, 1)]
-            shared, source = max(ready, key=lambda match: match[0], default=(0, []))
-            if any(length >= shared + _WORTH_WAITING for length, _ in matches):
-                deferred.append(sequence)  # its prefix is being computed in this very step
+            shared, source = max(ready, key=itemgetter(0), default=(0, []))
+            longest, sequence.awaited = max(matches, key=itemgetter(0), default=(0, None))
+            if longest >= shared + _WORTH_WAITING:  # that prefix is being computed in this very step
+                deferred.append(sequence)
+                budget -= len(sequence.tokens) - longest  # so that the next step has room for it
                 continue
+            sequence.awaited = None
             sequence.pages = self.cache.allocate(needed, copy_of=source[: self.cache.pages_for(shared)])
             sequence.cached = shared
             budget -= len(sequence.tokens) - shared
