@@ -27,10 +27,13 @@ from lakectl.probes.estimators import (
     RFMClassifierCV,
     export_probe,
     import_probe,
+    trainer,
 )
 from lakectl.probes.estimators.inputs import Rows
-from lakectl.probes.estimators.kernel import pairwise_distances, solve_ridge
+from lakectl.probes.estimators.kernel import pairwise_distances
 from lakectl.probes.estimators.recipes import LINEAR_RECIPES, RECIPES
+from lakectl.probes.estimators.solvers import solve_ridge
+from lakectl.probes.estimators.tuning import Search
 from lakectl.probes.estimators.validation import hold_out
 
 SINGLE = RFMClassifier(ridge=1e-2, iterations=2, device="cpu")
@@ -148,7 +151,7 @@ def test_stopping_rules():
 
 
 @pytest.mark.parametrize("recipe", ["default", "paper"])
-@pytest.mark.parametrize("shape", [(200, 30), (40, 100)], ids=["tall", "wide"])
+@pytest.mark.parametrize("shape", [(2100, 30), (40, 100)], ids=["tall", "wide"])
 def test_ridge_matches_scikit_learn_at_real_magnitudes(shape, recipe):
     X, y, X_test, y_test = simulate(*shape)
     scale = np.r_[3e3, 1e3, np.ones(shape[1] - 2)]
@@ -161,9 +164,7 @@ def test_ridge_matches_scikit_learn_at_real_magnitudes(shape, recipe):
         for ridge in LINEAR_RECIPES[recipe].ridges
     }
     assert_allclose(probe.decision_function(X_test), expected[probe.best_params_["ridge"]] - 0.5, atol=1e-4)
-    assert probe.best_score_ == pytest.approx(
-        max(roc_auc_score(y_test, one) for one in expected.values()), abs=1e-4
-    )
+    assert probe.best_score_ == pytest.approx(max(roc_auc_score(y_test, one) for one in expected.values()), abs=1e-4)
 
 
 def test_the_mean_difference_puts_the_means_at_plus_and_minus_a_half():
@@ -190,9 +191,7 @@ def test_the_default_recipe_keeps_up_with_ridge_on_a_noisy_linear_signal():
 def test_shuffled_labels_score_at_chance(probe):
     X, y, X_test, y_test = simulate()
     rng = np.random.default_rng(1)
-    assert auc_of(probe, X, rng.permutation(y), X_test, rng.permutation(y_test)) == pytest.approx(
-        0.5, abs=0.07
-    )
+    assert auc_of(probe, X, rng.permutation(y), X_test, rng.permutation(y_test)) == pytest.approx(0.5, abs=0.07)
 
 
 @every_probe
@@ -257,6 +256,73 @@ def test_duplicate_rows_only_divide_the_ridge():
     assert_allclose(tripled, scores_of(SINGLE, X, y, X_test), atol=2e-3)
 
 
+@pytest.mark.parametrize("center", [False, True])
+def test_repeated_rows_with_differing_labels_are_merged_exactly(center):
+    X, y, X_test, _ = simulate(40, 6)
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(np.repeat(np.arange(40), rng.integers(1, 8, 40)))
+    X, y = X[rows], y[rows] ^ (rng.random(len(rows)) < 0.2)
+    assert_matches_plain_rfm(
+        X, y, X_test[:50], atol=5e-3, bandwidth=5, ridge=0.1, iterations=3, center_gradients=center
+    )
+    assert len(clone(SINGLE).fit(X, y).machine_.predictors[0].alpha) == 40
+
+
+@every_tuned_probe
+def test_states_that_occur_with_every_label_score_at_chance(probe):
+    X, y = np.repeat(simulate(40)[0], 4, axis=0), np.tile(list("ABCD"), 40)
+    assert clone(probe).fit(X, y, groups=np.arange(160) // 4).best_score_ == 0.5
+
+
+@every_tuned_probe
+def test_a_class_with_one_row_is_no_failure(probe):
+    X, _, X_val, _ = simulate()
+    y, y_val = (states[:, :4].argmax(axis=1) for states in (X, X_val))
+    y[0] = 4
+    assert clone(probe).fit(X, y, X_val, y_val).best_score_ > 0.85
+
+
+@pytest.fixture
+def few_centers(monkeypatch):
+    """Calling it makes 300 rows a large input."""
+
+    def shrink():
+        monkeypatch.setattr(trainer, "EXACT_ROWS", 300)
+        monkeypatch.setattr(trainer, "SAMPLED_CENTERS", 150)
+
+    return shrink
+
+
+@pytest.mark.parametrize("ridge", [1e-3, 1])
+def test_the_solve_on_centres_matches_a_direct_one(ridge):
+    X, y, _, _ = simulate(1000)
+    kernel, counts = np.exp(-cdist(X, X[:100]) / 10), np.arange(1000) % 3 + 1
+    targets = np.c_[y, X[:, 0] > 1, 0 * y]
+    weighted = kernel.T * counts
+    expected = np.linalg.solve(weighted @ kernel + ridge * kernel[:100], weighted @ targets)
+    tensors = (torch.tensor(array, dtype=torch.float32) for array in (kernel, targets, counts))
+    assert_allclose(kernel @ solve_ridge(*tensors, ridge, torch.empty(100, 100)).numpy(), kernel @ expected, atol=0.02)
+
+
+@each("single", "default", "paper")
+@pytest.mark.parametrize("signal", ["linear", "interaction"])
+def test_a_subset_of_centres_keeps_up_with_the_exact_fit(probe, signal, few_centers):
+    X, y, X_test, y_test = simulate(600, 8, signal, noise=0.3)
+    X, y = X[y.argsort()], np.sort(y)  # so that the first rows would make poor centres
+    exact = auc_of(probe, X, y, X_test, y_test)
+    few_centers()
+    fitted = round_trip(clone(probe).fit(X, y))
+    assert len(fitted.machine_.predictors[0].alpha) == 150
+    assert roc_auc_score(y_test, fitted.decision_function(X_test)) > exact - 0.02
+
+
+def test_a_handicapped_candidate_must_win_by_a_margin():
+    search = Search(np.arange(11)[:, None] == 10)
+    for name, beaten, handicap in [("plain", 5, 1), ("slightly better", 6, 1.5), ("clearly better", 8, 1.5)]:
+        search.offer({}, name, np.r_[np.arange(10), beaten - 0.5][:, None], handicap)
+        assert search.best().model == ("plain" if beaten < 8 else name)
+
+
 @settings(derandomize=True, database=None, deadline=None, max_examples=50)
 @given(st.integers(0, 2**16), st.integers(2, 40), st.integers(1, 40), st.floats(0, 5), st.floats(-4, 4))
 def test_distances_do_not_cancel(seed, rows, features, log_gap, log_scale):
@@ -269,12 +335,12 @@ def test_distances_do_not_cancel(seed, rows, features, log_gap, log_scale):
 
 
 def test_an_indefinite_kernel_is_solved_and_a_singular_one_refused():
-    targets = torch.tensor([[1.0], [0.0]])
-    assert_allclose(
-        solve_ridge(torch.tensor([[0.0, 2.0], [2.0, 0.0]]), targets, 1), [[-1 / 3], [2 / 3]], 1e-5
-    )
+    def solve(kernel, ridge):
+        return solve_ridge(kernel, torch.tensor([[1.0], [0.0]]), torch.ones(2), ridge, torch.empty(2, 2))
+
+    assert_allclose(solve(torch.tensor([[0.0, 2.0], [2.0, 0.0]]), 1), [[-1 / 3], [2 / 3]], 1e-5)
     with pytest.raises(FitError, match=r"no solution.*larger ridge"):
-        solve_ridge(torch.ones(2, 2), targets, 1e-12)
+        solve(torch.ones(2, 2), 1e-12)
 
 
 @each("single", "paper")
@@ -287,7 +353,9 @@ def test_a_vanished_kernel_is_a_failure(probe, copies):
 
 def test_settings_that_fail_are_passed_over():
     X, y, _, _ = simulate()
-    assert clone(PAPER).fit(X * 100, y).best_params_["bandwidth"] == 100
+    probe = clone(PAPER).fit(X * 100, y)
+    assert probe.best_params_["bandwidth"] == 100
+    assert sum("kernel vanishes" in failure for failure in probe.failures_) >= 12
 
 
 @every_probe
@@ -348,9 +416,7 @@ def round_trip(probe):
 
 
 @every_probe
-@pytest.mark.parametrize(
-    "classes", [np.array([0, 1]), np.array(list("ABC"), dtype=object)], ids=["ints", "letters"]
-)
+@pytest.mark.parametrize("classes", [np.array([0, 1]), np.array(list("ABC"), dtype=object)], ids=["ints", "letters"])
 def test_an_exported_probe_comes_back_to_the_bit(probe, classes):
     X, _, X_test, _ = simulate(60, 80)
     fitted = clone(probe).fit(X, classes[X[:, : len(classes)].argmax(axis=1)])
@@ -374,9 +440,7 @@ def test_an_unknown_export_is_refused():
         import_probe({"format": 1, "estimator": "os.system"}, {})
 
 
-@pytest.mark.parametrize(
-    "probe", [LINEAR, DEFAULT, *(RFMClassifier(1, 1, n, scale_free=True) for n in (0, 2))]
-)
+@pytest.mark.parametrize("probe", [LINEAR, DEFAULT, *(RFMClassifier(1, 1, n, scale_free=True) for n in (0, 2))])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_leading_direction_is_the_planted_one_in_the_units_of_the_states(probe, sign):
     X, y, _, _ = simulate(400, 4, noise=0.3)

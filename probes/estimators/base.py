@@ -36,9 +36,7 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
         check_count("count", count, least=1)
         columns = self._directions()
         if count > (available := min(map(len, columns))):
-            raise LakectlError(
-                f"count is {count}, and this probe has only {available}. Ask for fewer directions."
-            )
+            raise LakectlError(f"count is {count}, and this probe has only {available}. Ask for fewer directions.")
         vectors = np.stack([column[:count] for column in columns])
         lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
         vectors = vectors / np.where(lengths > 0, lengths, 1)

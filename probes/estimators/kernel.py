@@ -1,4 +1,4 @@
-"""Kernel ridge regression with the Laplace kernel, in float32."""
+"""Distances and the Laplace kernel, in float32."""
 
 import math
 
@@ -16,21 +16,27 @@ LEAST_EXPONENT = -60.0
 # Kernel values below this leave a float32 score hardly any digits beside its intercept.
 VANISHED = 1e-5
 SAMPLED_ROWS = 256
+# Several passes over this many rows of distances stay in the CPU's cache.
+CACHED_ROWS = 1024
 
 
-def pairwise_distances(a: Tensor, b: Tensor) -> Tensor:
+def pairwise_distances(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """Euclidean distances (m, n) between centred rows (m, r) and (n, r); exactly 0 for equal rows."""
-    norms = a.square().sum(dim=1, keepdim=True)  # (m, 1)
-    squared = torch.addmm(b.square().sum(dim=1), a, b.T, alpha=-2).add_(norms)  # (m, n)
-    close = (squared <= CANCELLED * norms).nonzero()  # (pairs, 2)
-    for pairs in close.split(max(1, GATHERED // a.shape[1])):
-        i, j = pairs.unbind(dim=1)
-        squared[i, j] = a.index_select(0, i).sub_(b.index_select(0, j)).square_().sum(dim=1)
-    return squared.sqrt_()
+    out = a.new_empty(len(a), len(b)) if out is None else out
+    b_norms = b.square().sum(dim=1)
+    for block, squared in zip(a.split(CACHED_ROWS), out.split(CACHED_ROWS), strict=True):
+        norms = block.square().sum(dim=1, keepdim=True)  # (rows, 1)
+        torch.add(norms, b_norms, out=squared).addmm_(block, b.T, alpha=-2)  # (rows, n)
+        close = (squared <= CANCELLED * norms).nonzero()  # (pairs, 2)
+        for pairs in close.split(max(1, GATHERED // a.shape[1])):
+            i, j = pairs.unbind(dim=1)
+            squared[i, j] = block.index_select(0, i).sub_(b.index_select(0, j)).square_().sum(dim=1)
+        squared.sqrt_()
+    return out
 
 
-def laplace_kernel(distances: Tensor, bandwidth: float) -> Tensor:
-    return (distances * (-1 / bandwidth)).clamp_(min=LEAST_EXPONENT).exp_()
+def laplace_kernel(distances: Tensor, bandwidth: float, out: Tensor | None = None) -> Tensor:
+    return torch.mul(distances, -1 / bandwidth, out=out).clamp_(min=LEAST_EXPONENT).exp_()
 
 
 def median_distance(distances: Tensor) -> float:
@@ -46,25 +52,6 @@ def check_reach(distances: Tensor, bandwidth: float) -> None:
             f"state is {nearest:.3g} from its nearest neighbour, and the bandwidth is {bandwidth:.3g}. "
             "Use the default recipe, whose bandwidth follows the states, or normalise the states."
         )
-
-
-def solve_ridge(kernel: Tensor, targets: Tensor, ridge: float) -> Tensor:
-    """Dual coefficients (n, columns). Adds the ridge to the diagonal of `kernel` (n, n) in place."""
-    kernel.diagonal().add_(ridge)
-    # The kernel is symmetric, and its transpose is already in LAPACK's column order.
-    lower, failed = torch.linalg.cholesky_ex(kernel.T)
-    if failed:
-        # Rounding can leave a nearly flat kernel slightly indefinite, which LU tolerates.
-        alpha, failed = torch.linalg.solve_ex(kernel, targets)
-    else:
-        halfway = torch.linalg.solve_triangular(lower, targets, upper=False)
-        alpha = torch.linalg.solve_triangular(lower.T, halfway, upper=True)
-    if failed or not alpha.isfinite().all():
-        raise FitError(
-            f"The kernel system has no solution in float32 with ridge {ridge:g}. "
-            "Use a larger ridge, a smaller bandwidth, or the default recipe."
-        )
-    return alpha
 
 
 def _sample_distinct(distances: Tensor, fill: float) -> Tensor:

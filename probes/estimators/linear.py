@@ -8,7 +8,6 @@ import torch
 
 from .base import BOUNDARY
 from .device import Device, resolve_device, to_tensor
-from .errors import FitError
 from .inputs import row_blocks
 from .recipes import LINEAR_RECIPES, find_recipe
 from .scaling import class_means, standardizing_gain
@@ -17,24 +16,12 @@ from .tuning import Search, TunedProbe
 # Eigenvalues below this share of the largest are float64's rounding of zero.
 NULL_EIGENVALUE = 1e-15
 
-Affine = tuple[np.ndarray, np.ndarray]  # weights (columns, d) and intercepts (columns,)
-
 
 class AffineProbe(TunedProbe):
     """After `fit`, the scores are `X @ coef_.T + intercept_`."""
 
     coef_: np.ndarray
     intercept_: np.ndarray
-
-    def _keep_best(
-        self, candidates: Iterator[tuple[dict[str, Any], Affine]], held_out: np.ndarray, search: Search
-    ) -> None:
-        for params, model in candidates:
-            try:
-                search.offer(params, model, _affine(held_out, *model))
-            except FitError as error:
-                search.fail(error)
-        self.coef_, self.intercept_ = search.best().model
 
     def _scores(self, states: np.ndarray) -> np.ndarray:
         return _affine(states, self.coef_, self.intercept_)
@@ -65,11 +52,10 @@ class LinearProbe(AffineProbe):
         gain = standardizing_gain(states) if recipe.scale_free else np.ones_like(mean)
         ridges = np.multiply(recipe.ridges, len(states) if recipe.scale_free else 1).tolist()
         path = ridge_path(states, mean, gain, to_tensor(targets - prevalence, device), ridges)
-        candidates = (
-            ({"ridge": ridge}, (coef, prevalence - coef @ mean - BOUNDARY))
-            for ridge, coef in zip(recipe.ridges, path, strict=True)
-        )
-        self._keep_best(candidates, held_out, search)
+        for ridge, coef in zip(recipe.ridges, path, strict=True):
+            model = coef, prevalence - coef @ mean - BOUNDARY
+            search.offer({"ridge": ridge}, model, _affine(held_out, *model))
+        self.coef_, self.intercept_ = search.best().model
 
 
 class MeanDifferenceProbe(AffineProbe):
@@ -84,8 +70,9 @@ class MeanDifferenceProbe(AffineProbe):
     def _tune(self, states: np.ndarray, targets: np.ndarray, held_out: np.ndarray, search: Search) -> None:
         inside, outside = class_means(states, targets)
         squared = np.square(inside - outside).sum(axis=1, keepdims=True)
-        coef = (inside - outside) / np.where(squared > 0, squared, 1)
-        self._keep_best(iter([({}, (coef, -(coef * (inside + outside)).sum(axis=1) / 2))]), held_out, search)
+        self.coef_ = (inside - outside) / np.where(squared > 0, squared, 1)
+        self.intercept_ = -(self.coef_ * (inside + outside)).sum(axis=1) / 2
+        search.offer({}, None, self._scores(held_out))
 
 
 def ridge_path(

@@ -18,9 +18,8 @@ BLOCK_ROWS = 256
 
 @dataclass(frozen=True)
 class Predictor:
-    """A term of one column's score: intercept + sum_i alpha_i exp(-|x factor - center_i| / bandwidth)."""
+    """One class against the rest: intercept + sum_i alpha_i exp(-|x factor - center_i| / bandwidth)."""
 
-    column: int
     factor: np.ndarray | None  # (d, r) with M = factor factor^T, leading direction first; None for M = I
     centers: np.ndarray | None  # (n, r); None for M = I, whose centres are the machine's states
     alpha: np.ndarray  # (n,)
@@ -37,7 +36,7 @@ class Machine:
 
     def scores(self, states: np.ndarray, device: torch.device) -> np.ndarray:
         """(m, columns) for raw states (m, d). Blocks bound the memory."""
-        scores = np.zeros((len(states), len(self.contrasts)), np.float32)
+        scores = np.empty((len(states), len(self.predictors)), np.float32)
         shared = self._scaled_states(device)
         terms = [
             (each, *(None if a is None else to_tensor(a, device) for a in (each.factor, each.centers)))
@@ -46,32 +45,22 @@ class Machine:
         with full_precision(device):
             for rows in row_blocks(len(states), BLOCK_ROWS):
                 block = to_tensor(self.scaling.apply(states[rows]), device)
-                # BLAS rounds differently for each shape. With one shape, a score does not depend on its batch.
+                # BLAS rounds differently for each shape. With one, a score does not depend on its batch.
                 padded = torch.nn.functional.pad(block, (0, 0, 0, BLOCK_ROWS - len(block)))
                 plain = pairwise_distances(padded, shared)
-                for each, factor, centers in terms:
-                    own = (
-                        plain
-                        if factor is None or centers is None
-                        else pairwise_distances(padded @ factor, centers)
-                    )
+                for column, (each, factor, centers) in enumerate(terms):
+                    own = plain if factor is None or centers is None else pairwise_distances(padded @ factor, centers)
                     kernel = laplace_kernel(own[: len(block)], each.bandwidth)
                     term = kernel_scores(kernel, to_tensor(each.alpha, device), each.intercept)
-                    scores[rows, each.column] += term.numpy(force=True)
+                    scores[rows, column] = term.numpy(force=True)
         return scores
 
     def directions(self, device: torch.device) -> list[np.ndarray]:
         """For each column, the eigenvectors (r, d) of its M on the raw states, leading first."""
         directions = []
-        for column, contrast in enumerate(self.contrasts):
-            factors = [
-                self.scaling.gain[:, None] * self._factor(each, device)
-                for each in self.predictors
-                if each.column == column
-            ]
-            # An average of fits has the average of their matrices, each with a trace of 1.
-            joined = np.hstack([factor / np.linalg.norm(factor) for factor in factors], dtype=np.float64)
-            _, values, vectors = np.linalg.svd(joined.T, full_matrices=False)
+        for predictor, contrast in zip(self.predictors, self.contrasts, strict=True):
+            factor = self.scaling.gain[:, None] * self._factor(predictor, device).astype(np.float64)
+            _, values, vectors = np.linalg.svd(factor.T, full_matrices=False)
             vectors = vectors[values > NEGLIGIBLE * values[0]]
             directions.append(np.where((vectors @ contrast)[:, None] < 0, -vectors, vectors))
         return directions
@@ -88,10 +77,8 @@ class Machine:
             points = self._scaled_states(device)
             distances = pairwise_distances(points, points)
             weights = gradient_weights(laplace_kernel(distances, predictor.bandwidth), distances, points)
-            gradients = predictor_gradients(
-                Metric(points), weights, to_tensor(predictor.alpha, device), MAX_RANK
-            )
-            factor = gradients.next_metric(center=False).factor()
+            gradients = predictor_gradients(Metric(points), weights, to_tensor(predictor.alpha, device), MAX_RANK)
+            factor = gradients.next_metric(points.new_ones(len(points)), center=False).factor()
         assert factor is not None
         return factor.numpy(force=True)
 

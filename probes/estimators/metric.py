@@ -33,15 +33,16 @@ class Metric:
 
 @dataclass(frozen=True)
 class Gradients:
-    """The predictor's gradients at the training rows, up to a constant, in a basis as for `Metric`."""
+    """The predictor's gradients at its centres, up to a constant, in a basis as for `Metric`."""
 
-    values: Tensor  # (n, r)
+    values: Tensor  # (m, r)
     coordinates: Tensor  # (n + v, r)
     basis: Tensor | None  # (d, r)
 
-    def next_metric(self, center: bool) -> Metric:
-        """Their average outer product, divided by its largest entry."""
-        values = self.values - self.values.mean(dim=0) if center else self.values
+    def next_metric(self, counts: Tensor, center: bool) -> Metric:
+        """Their average outer product, divided by its largest entry. Each stands for `counts` (m,) rows."""
+        values = self.values - counts @ self.values / counts.sum() if center else self.values
+        values = values * counts.sqrt()[:, None]
         largest = values.abs().max().item()
         if not 0 < largest < math.inf:
             raise FitError("The gradients leave no direction to learn. Use fewer iterations or more rows.")
@@ -55,35 +56,34 @@ class Gradients:
 
 
 def gradient_weights(kernel: Tensor, distances: Tensor, points: Tensor) -> Tensor:
-    """K / distance (n, n), written over `kernel`. It is 0 where points coincide: the kernel's cusp."""
+    """K / distance (m, m), or 0 where points coincide: the kernel's cusp. Overwrites both matrices."""
     floor = COINCIDENT * points.norm(dim=1).median().item()
-    return kernel.div_(torch.threshold(distances, floor, math.inf))
+    return kernel.div_(torch.threshold_(distances, floor, math.inf))
 
 
 def predictor_gradients(metric: Metric, weights: Tensor, alpha: Tensor, max_rank: int | None) -> Gradients:
     """At x_i the gradient is proportional to M sum_j weights_ij alpha_j (x_j - x_i)."""
-    n = len(alpha)
-    operator = weights * alpha  # (n, n)
-    operator.diagonal().sub_(operator.sum(dim=1))
+    m, column = len(alpha), alpha[:, None]
+    totals = weights @ column  # (m, 1)
     coordinates, basis = metric.coordinates, metric.basis
-    rank = n if max_rank is None else min(n, max_rank)
-    if coordinates.shape[1] > rank:  # only while M = I
-        subspace = _leading_subspace(operator, coordinates[:n], rank)  # (d, rank)
-        coordinates, basis = coordinates @ subspace, _compose(basis, subspace)
-    values = operator @ coordinates[:n]  # (n, r)
-    return Gradients(values if metric.scales is None else values * metric.scales.square(), coordinates, basis)
 
-
-def _leading_subspace(operator: Tensor, states: Tensor, rank: int) -> Tensor:
-    """The top right singular subspace of operator @ states, by a randomised sketch that never forms it."""
-    # Drawn on the CPU from a generator of its own: the same on every device, whatever the global seed.
-    generator = torch.Generator("cpu").manual_seed(0)
-    sketch = torch.randn(len(states), rank, generator=generator, dtype=states.dtype, device="cpu")
+    def differences(points: Tensor) -> Tensor:
+        return weights @ (column * points) - totals * points  # (m, r) -> (m, r)
 
     def span(left: Tensor) -> Tensor:
-        return torch.linalg.qr(states.T @ (operator.T @ left)).Q  # (n, rank) -> (d, rank)
+        """Applies the transpose of the gradients, where `weights` is symmetric. (m, rank) -> (d, rank)."""
+        return torch.linalg.qr(coordinates[:m].T @ (column * (weights @ left) - totals * left)).Q
 
-    return span(operator @ (states @ span(sketch.to(states.device))))
+    rank = m if max_rank is None else min(m, max_rank)
+    if coordinates.shape[1] > rank:  # only while M = I
+        # A randomised sketch finds the gradients' leading subspace without forming them.
+        # Drawn on the CPU from a generator of its own: the same on every device, whatever the global seed.
+        generator = torch.Generator("cpu").manual_seed(0)
+        sketch = torch.randn(m, rank, generator=generator, dtype=alpha.dtype, device="cpu").to(alpha.device)
+        subspace = span(differences(coordinates[:m] @ span(sketch)))
+        coordinates, basis = coordinates @ subspace, _compose(basis, subspace)
+    values = differences(coordinates[:m])  # (m, r)
+    return Gradients(values if metric.scales is None else values * metric.scales.square(), coordinates, basis)
 
 
 def _compose(basis: Tensor | None, rotation: Tensor) -> Tensor:

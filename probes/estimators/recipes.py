@@ -28,6 +28,7 @@ class Recipe:
     iterations: int  # updates of M; iteration 0 is the fit with M = I
     patience: int | None = None  # stop after this many iterations without a better AUC
     tolerated_drop: float | None = None  # stop once the AUC is below the best divided by this
+    handicap: float = 1  # multiplies the validation error, 1 - AUC, of every iteration after 0
 
     def should_stop(self, aucs: list[float]) -> bool:
         """Whether one setting is finished, given the validation AUC of each of its iterations so far."""
@@ -40,16 +41,18 @@ class Recipe:
 RECIPES = {
     "default": Recipe(
         (
+            # A noisy signal needs more shrinkage than the paper ever applies.
+            Setting(bandwidth=1.0, ridge=10.0, center_gradients=False),
             # Centred gradients leave out the linear trend, and so find interactions sooner.
-            Setting(bandwidth=10.0, ridge=1e-3, center_gradients=True),
-            Setting(bandwidth=1.0, ridge=0.1, center_gradients=True),
-            # A noisy linear signal needs the trend, and more shrinkage than the paper ever applies.
-            Setting(bandwidth=10.0, ridge=0.1, center_gradients=False),
-            Setting(bandwidth=1.0, ridge=1.0, center_gradients=False),
+            Setting(bandwidth=1.0, ridge=1.0, center_gradients=True),
+            Setting(bandwidth=1.0, ridge=0.1, center_gradients=False),
+            Setting(bandwidth=1.0, ridge=0.01, center_gradients=True),
         ),
         scale_free=True,
-        iterations=8,
+        iterations=4,
         patience=2,
+        # On real residuals, a small gain from updating M is mostly the luck of the validation rows.
+        handicap=1.25,
     ),
     # arXiv:2603.17199, appendix B.1. The early stop is that of xrfm, with which the authors fit it.
     "paper": Recipe(

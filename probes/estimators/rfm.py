@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,9 @@ from .machine import Machine
 from .recipes import MAX_RANK, RECIPES, Recipe, Setting, find_recipe
 from .trainer import Trainer
 from .tuning import Search, TunedProbe
+
+# On a large input, a longer grid is first tried on a sample, and only this many settings on every row.
+SHORTLIST = 4
 
 
 class MachineProbe(Probe):
@@ -90,7 +94,7 @@ class RFMClassifier(MachineProbe):
 
 
 class RFMClassifierCV(MachineProbe, TunedProbe):
-    """RFM with the setting and the iteration that have the best validation AUC.
+    """RFM with the setting and the iteration that do best on validation rows.
 
     `recipe` is "default", which does not depend on the scale of the states, or "paper", the 18 settings
     of appendix B.1. A setting that fails is passed over; FitError is raised if all do.
@@ -104,25 +108,35 @@ class RFMClassifierCV(MachineProbe, TunedProbe):
 
     def _tune(self, states: np.ndarray, targets: np.ndarray, held_out: np.ndarray, search: Search) -> None:
         recipe, device = find_recipe(RECIPES, self.recipe), resolve_device(self.device)
+        prepare = partial(Trainer, held_out=held_out, scale_free=recipe.scale_free, max_rank=MAX_RANK, device=device)
         with full_precision(device):
-            trainer = Trainer(
-                states, targets, held_out, scale_free=recipe.scale_free, max_rank=MAX_RANK, device=device
-            )
-            for setting in recipe.settings:
-                if search.is_settled():
-                    break
-                try:
-                    _offer_iterations(trainer, recipe, setting, search)
-                except FitError as error:
-                    search.fail(error)
+            trainer, settings = prepare(states, targets), recipe.settings
+            if trainer.m < trainer.n and len(settings) > SHORTLIST:
+                sample, trial = trainer.centers, Search(search.targets)
+                settings = _shortlist(prepare(states[sample], targets[sample]), recipe, trial)
+            for setting in settings:
+                _try_setting(trainer, recipe, setting, search)
         self.machine_ = trainer.export(search.best().model)
 
 
-def _offer_iterations(trainer: Trainer, recipe: Recipe, setting: Setting, search: Search) -> None:
+def _shortlist(trainer: Trainer, recipe: Recipe, search: Search) -> tuple[Setting, ...]:
+    aucs = {setting: _try_setting(trainer, recipe, setting, search) for setting in recipe.settings}
+    return tuple(sorted(aucs, key=lambda setting: -aucs[setting])[:SHORTLIST])
+
+
+def _try_setting(trainer: Trainer, recipe: Recipe, setting: Setting, search: Search) -> float:
+    """Offer its iterations to the search, and return their best AUC, or 0 if there was none."""
+    if search.is_settled():
+        return 0
     aucs = []
-    for iteration, solutions in enumerate(trainer.iterate(setting, recipe.iterations)):
-        params = asdict(setting) | {"iterations": iteration, "scale_free": recipe.scale_free}
-        scores = torch.stack([solution.validation_scores for solution in solutions], dim=1)  # (v, columns)
-        aucs.append(search.offer(params, solutions, scores.numpy(force=True)))
-        if search.is_settled() or recipe.should_stop(aucs):
-            return
+    try:
+        for iteration, solutions in enumerate(trainer.iterate(setting, recipe.iterations)):
+            params = asdict(setting) | {"iterations": iteration, "scale_free": recipe.scale_free}
+            scores = torch.stack([each.validation_scores for each in solutions], dim=1)  # (v, columns)
+            handicap = recipe.handicap if iteration else 1
+            aucs.append(search.offer(params, solutions, scores.numpy(force=True), handicap))
+            if search.is_settled() or recipe.should_stop(aucs):
+                break
+    except FitError as error:
+        search.fail(error)
+    return max(aucs, default=0)

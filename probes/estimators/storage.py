@@ -15,10 +15,8 @@ from .rfm import RFMClassifier, RFMClassifierCV
 from .scaling import Scaling
 
 FORMAT = 1
-ESTIMATORS = {
-    kind.__name__: kind for kind in (LinearProbe, MeanDifferenceProbe, RFMClassifier, RFMClassifierCV)
-}
-ATTRIBUTES = ("n_features_in_", "best_params_", "best_score_")
+ESTIMATORS = {kind.__name__: kind for kind in (LinearProbe, MeanDifferenceProbe, RFMClassifier, RFMClassifierCV)}
+ATTRIBUTES = ("n_features_in_", "best_params_", "best_score_", "failures_")
 
 Arrays = dict[str, np.ndarray]
 

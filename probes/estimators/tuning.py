@@ -18,6 +18,11 @@ class Candidate:
     params: dict[str, Any]
     model: Any
     auc: float
+    handicap: float  # multiplies its error, 1 - AUC, when it is compared with others
+
+    @property
+    def error(self) -> float:
+        return (1 - self.auc) * self.handicap
 
 
 class Search:
@@ -26,18 +31,18 @@ class Search:
     def __init__(self, targets: np.ndarray) -> None:
         self.targets = targets  # (validation rows, columns)
         self.leader: Candidate | None = None
-        self.failure: FitError | None = None
+        self.failures: list[str] = []
 
-    def offer(self, params: dict[str, Any], model: Any, scores: np.ndarray) -> float:
-        """Return the AUC of a model's validation scores; constant scores raise FitError."""
-        auc = validation_auc(self.targets, scores)
-        if self.leader is None or auc > self.leader.auc:
-            self.leader = Candidate(params, model, auc)
-        return auc
+    def offer(self, params: dict[str, Any], model: Any, scores: np.ndarray, handicap: float = 1) -> float:
+        """Return the AUC of a model's validation scores."""
+        candidate = Candidate(params, model, validation_auc(self.targets, scores), handicap)
+        if self.leader is None or candidate.error < self.leader.error:
+            self.leader = candidate
+        return candidate.auc
 
     def fail(self, error: FitError) -> None:
-        # Without the traceback, whose frames would keep the failed fit's matrices alive.
-        self.failure = FitError(str(error))
+        # Only the message, since the traceback would keep the failed fit's matrices alive.
+        self.failures.append(str(error))
 
     def is_settled(self) -> bool:
         """Whether no later candidate could win."""
@@ -45,12 +50,15 @@ class Search:
 
     def best(self) -> Candidate:
         if self.leader is None:
-            raise FitError(f"Every setting failed. {self.failure}")
+            raise FitError(f"Every setting failed. {self.failures[-1]}")
         return self.leader
 
 
 class TunedProbe(Probe):
-    """A probe with `best_params_` (JSON-serialisable) and `best_score_` (their validation AUC)."""
+    """A probe with `best_params_` (JSON-serialisable) and `best_score_` (their validation AUC).
+
+    `failures_` says why each setting that was given up failed.
+    """
 
     random_state: Any
 
@@ -78,5 +86,6 @@ class TunedProbe(Probe):
         search = Search(validation.targets(classes))
         self._tune(train.states, train.targets(classes), validation.states, search)
         best = search.best()
+        self.failures_ = search.failures
         self.classes_, self.best_params_, self.best_score_ = classes, best.params, best.auc
         return self

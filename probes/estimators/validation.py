@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
 from sklearn.utils import check_random_state
 
 from ...errors import LakectlError
@@ -43,14 +42,19 @@ def check_split(train: Rows, validation: Rows) -> None:
             "Validation needs at least two classes, and training needs every class. "
             "Add questions or widen the selection."
         )
+    if (validation.states == validation.states[0]).all():
+        raise FitError(
+            f"All {len(validation.states)} validation states are identical and would get the same score, "
+            "so an AUC would mean nothing. Probe another layer or position."
+        )
 
 
 def validation_auc(targets: np.ndarray, scores: np.ndarray) -> float:
     """The mean AUC over the classes that occur. Both arguments are (rows, columns)."""
-    if (scores == scores[0]).all():
-        raise FitError(
-            f"All {len(scores)} validation rows get the same score, so an AUC would mean nothing. "
-            "Check that their states differ, or probe another layer or position."
-        )
-    occurring = np.flatnonzero(targets.any(axis=0))
-    return float(np.mean([roc_auc_score(targets[:, column], scores[:, column]) for column in occurring]))
+    aucs = []
+    for column in np.flatnonzero(targets.any(axis=0)):
+        # Counting pairs directly, since scikit-learn's checks take longer than a small fit.
+        inside, outside = scores[targets[:, column], column], np.sort(scores[~targets[:, column], column])
+        below = np.searchsorted(outside, inside, "left") + np.searchsorted(outside, inside, "right")
+        aucs.append(below.mean() / (2 * len(outside)))
+    return float(np.mean(aucs))
