@@ -174,6 +174,16 @@ def test_a_full_cache_evicts_and_still_gives_the_same_replies():
     assert read.count(0) > len(prompts)
 
 
+@pytest.mark.parametrize("limits", sorted(engines._LIMITS.values()))
+def test_hundreds_of_prompts_that_copy_from_one_another(limits):
+    """A prompt may take its prefix from one that has only just been admitted, and is itself a copy."""
+    rng, header = random.Random(0), list(range(30, 50))
+    stems = [header + rng.choices(range(20, VOCABULARY), k=rng.randint(3, 12)) for _ in range(40)]
+    prompts = [[*stem, *[60 + hint // 4] * 5, 70 + hint % 4, 80] for stem in stems for hint in range(13)]
+    engine = scheduler(tiny_model("llama"), limits[0], 5000, 8, limits[1])
+    assert_exact(stock_model("llama"), prompts, generate(engine, prompts, 2), 2)
+
+
 def test_each_questions_prefix_is_computed_once():
     engine, read = scheduler(tiny_model("llama"), n_slots=256, n_pages=2000, step_tokens=300, stops=range(280)), []
     engine.runner.model.register_forward_pre_hook(

@@ -39,7 +39,8 @@ class KVCache:
     def allocate(self, count: int, copy_of: Iterable[int] = ()) -> list[int]:
         """New pages. The first of them become copies of `copy_of` in `prepare`."""
         pages = [heapq.heappop(self._free) for _ in range(count)]
-        self._copies.update(zip(pages, copy_of, strict=False))
+        # A source may itself be a copy that is not made yet.
+        self._copies.update(zip(pages, [self._copies.get(page, page) for page in copy_of], strict=False))
         self._fresh += [page for page in pages if page not in self._copies]
         return pages
 
