@@ -72,7 +72,7 @@ _format = click.option(
     show_default=True,
 )
 _where = click.option("--where", metavar="SQL", help="A condition on the view `responses`.")
-_device = click.option("--device", help="cpu, cuda, cuda:1 or mps.  [default: the best there is]")
+_device = click.option("--device", help="cpu, cuda, cuda:1 or mps.  [default: a GPU if there is one]")
 
 
 def _example(*lines: str) -> str:
@@ -126,6 +126,7 @@ def demo(lake: str) -> None:
     epilog=_example("ingest --model gemma", "ingest --model qwen --dataset arc --questions 200 --layers 8,20,-1")
 )
 @click.option("--model", required=True, help="gemma, qwen, llama, a hub id or a folder.")
+@click.option("--revision", help="A branch, tag or commit on the hub.  [default: the lake's for this model, else main]")
 @click.option(
     "--dataset",
     "datasets",

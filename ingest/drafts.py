@@ -1,5 +1,6 @@
 """One reply on its way from a prompt to a row of the lake: its text, answer, chosen tokens and states."""
 
+import re
 from dataclasses import dataclass, field
 from itertools import takewhile
 from string import ascii_uppercase
@@ -16,6 +17,7 @@ from .positions import position_token, tokens_within
 from .prompts import Prompt
 
 _THINK_START, _THINK_END = "<think>", "</think>"
+_FINAL = re.compile(r"\W*(?:\w+\W+)?final\b", re.IGNORECASE)
 _CUE = "\n\nFinal answer:"
 
 
@@ -57,6 +59,9 @@ class Draft:
         # Some templates open the thinking themselves, so the reply starts inside it.
         opening = _THINK_START if prompt.text.rstrip().endswith(_THINK_START) else ""
         statement = find_answer(opening + text, prompt.question.options)
+        # A reply that was cut off might yet have changed its mind, unless it had called its answer final.
+        if statement and finish_reason == "length" and not _FINAL.match(opening + text, statement.start):
+            statement = None
         before_answer = statement.start - len(opening) if statement else None
         think_end = text.rindex(_THINK_END) + len(_THINK_END) if _THINK_END in text else None
         self.row = {

@@ -28,6 +28,10 @@ def hub_errors(repository: str, page: str, offline_fix: str) -> Iterator[None]:
                 f"{repository} is neither a folder nor on the Hugging Face Hub. Check its spelling; "
                 "if it is private, run `hf auth login`."
             ) from error
+        if any(isinstance(cause, errors.RevisionNotFoundError) for cause in causes):
+            raise LakectlError(
+                f"{repository} has no such revision. Give --revision a branch, tag or commit."
+            ) from error
         refusals = [cause for cause in causes if isinstance(cause, errors.HfHubHTTPError)]
         if refusals:
             raise LakectlError(

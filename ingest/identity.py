@@ -12,14 +12,22 @@ from ..lake.commits import Commits
 from ..lake.runs import Plan, RunSpec, digest, read_plan, read_specs
 from .datasets import Dataset
 from .hints import HintType
-from .models import Checkpoint
+from .models import Checkpoint, resolve_alias
 from .options import IngestOptions
 from .positions import choose_layers, choose_positions
 from .questions import SPLIT_SEED
 
 logger = logging.getLogger(__name__)
 
-_CHOSEN_BY_DEVICE = "dtype_chosen_by"
+
+def choose_revision(store: Commits | None, options: IngestOptions) -> str | None:
+    """The same command must continue its run after a new commit on the hub, which may only edit a README."""
+    earlier = [
+        spec.revision
+        for spec in (read_specs(store) if store else {}).values()
+        if "revision" in spec.unasked and spec.model == resolve_alias(str(options.model))
+    ]
+    return options.revision or min(earlier, default=None)
 
 
 def choose_dtype(store: Commits | None, checkpoint: Checkpoint, options: IngestOptions, default: str) -> str:
@@ -27,7 +35,7 @@ def choose_dtype(store: Commits | None, checkpoint: Checkpoint, options: IngestO
     earlier = {
         spec.settings["dtype"]
         for spec in (read_specs(store) if store else {}).values()
-        if spec.versions.get(_CHOSEN_BY_DEVICE)
+        if "dtype" in spec.unasked
         and spec.revision == checkpoint.revision
         and spec.settings == _settings(checkpoint, options, spec.settings["dtype"])
     }
@@ -67,8 +75,8 @@ def identify_run(
         dataset=dataset.name,
         setup=setup,
         settings=settings,
-        versions={name: version(name) for name in ("lakectl", "torch", "transformers")}
-        | ({} if options.dtype else {_CHOSEN_BY_DEVICE: "device"}),
+        versions={name: version(name) for name in ("lakectl", "torch", "transformers")},
+        unasked=[name for name in ("dtype", "revision") if not getattr(options, name)],
         n_layers=n_layers,
         n_features=checkpoint.config.hidden_size,
         layers=choose_layers(options.layers, n_layers),

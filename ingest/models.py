@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from ..errors import LakectlError
+from ..errors import LakectlError, memory_errors
 from ..lake.runs import digest
 from .hub import hub_errors
 
@@ -21,7 +21,16 @@ ALIASES = {
     "qwen": "Qwen/Qwen3-8B",
     "llama": "meta-llama/Llama-3.1-8B-Instruct",
 }
-_CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".model")
+# What decides a folder's replies, without the logs and results that people keep beside it.
+_CHECKPOINT_FILES = (
+    "*.safetensors",
+    "*model*.bin",
+    "*config.json",
+    "*token*",
+    "vocab*",
+    "merges.txt",
+    "chat_template*",
+)
 
 
 @dataclass(frozen=True)
@@ -37,20 +46,15 @@ class Checkpoint:
         return getattr(self.config, "max_position_embeddings", None)
 
     def load(self, dtype: str, device: torch.device) -> Any:
-        try:
-            with _loading(self.source):
-                loaded: Any = AutoModelForCausalLM.from_pretrained(
-                    self.source,
-                    revision=self.revision,
-                    dtype=getattr(torch, dtype),
-                    device_map=device,
-                    output_loading_info=True,
-                    trust_remote_code=False,
-                )
-        except torch.OutOfMemoryError as error:
-            raise LakectlError(
-                f"{self.name} in {dtype} does not fit on {device}. Free that device or choose another with --device."
-            ) from error
+        with _loading(self.source), memory_errors():
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                self.source,
+                revision=self.revision,
+                dtype=getattr(torch, dtype),
+                device_map=device,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
         model, report = loaded
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
             raise LakectlError(
@@ -59,9 +63,13 @@ class Checkpoint:
         return model.eval()
 
 
-def find_checkpoint(model: str) -> Checkpoint:
-    """`model` is an alias, a hub id or a folder."""
-    name = source = ALIASES.get(model.lower(), model)
+def resolve_alias(model: str) -> str:
+    return ALIASES.get(model.lower(), model)
+
+
+def find_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+    """`model` is an alias, a hub id or a folder. A folder has only the revision that it holds."""
+    name = source = resolve_alias(model)
     folder = Path(source).expanduser()
     with _loading(source):
         if folder.is_dir():
@@ -70,7 +78,7 @@ def find_checkpoint(model: str) -> Checkpoint:
             name, source, revision = folder.resolve().name, str(folder.resolve()), _fingerprint(folder)
         else:
             # Pinned, so that the tokenizer and the weights come from one commit.
-            revision = Path(hf_hub_download(source, "config.json")).parent.name
+            revision = Path(hf_hub_download(source, "config.json", revision=revision)).parent.name
         config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
     if not tokenizer.chat_template:
@@ -94,7 +102,7 @@ def _loading(source: str) -> Iterator[None]:
     try:
         with hub_errors(source, source, "give --model a local folder"):
             yield
-    except (LakectlError, torch.OutOfMemoryError):
+    except LakectlError:
         raise
     except Exception as error:  # transformers, safetensors and tokenizers each have errors of their own
         reason = str(error).strip().partition("\n")[0]
@@ -112,5 +120,5 @@ def _fingerprint(folder: Path) -> str:
             return path.name, hashlib.file_digest(file, "sha256").hexdigest()
 
     with ThreadPoolExecutor() as pool:
-        files = sorted(path for path in folder.glob("[!.]*") if path.suffix in _CHECKPOINT_SUFFIXES)
+        files = sorted({path for pattern in _CHECKPOINT_FILES for path in folder.glob(pattern) if path.is_file()})
         return digest(list(pool.map(file_hash, files)))

@@ -13,6 +13,7 @@ class IngestOptions:
     """Each field is an option of `lakectl ingest`. What is left out is as in the paper."""
 
     model: str
+    revision: str | None = None
     datasets: Sequence[str] = ()
     hint_types: Sequence[str] = ()
     questions: int | None = None

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..errors import memory_errors
 from ..lake.catalog import Catalog
 from ..lake.commits import Commits
 from ..lake.final_norm import FinalNorm
@@ -19,7 +20,7 @@ from .engine import Engine, Request, start_engine
 from .engine.devices import choose_device, default_dtype
 from .engine.residuals import describe_final_norm
 from .hints import DEFAULT_HINT_TYPES, choose_hint_types
-from .identity import check_capture, check_distinct, choose_dtype, identify_run
+from .identity import check_capture, check_distinct, choose_dtype, choose_revision, identify_run
 from .models import find_checkpoint, stop_tokens
 from .options import IngestOptions
 from .progress import Progress
@@ -46,7 +47,7 @@ def ingest(lake: Location = None, **choices: Any) -> list[str]:
     store = find_store(lake)
     device = choose_device(options.device)
     hint_types = choose_hint_types(options.hint_types or DEFAULT_HINT_TYPES)
-    checkpoint = find_checkpoint(str(options.model))
+    checkpoint = find_checkpoint(str(options.model), choose_revision(store, options))
     dtype = choose_dtype(store, checkpoint, options, default_dtype(device))
     sources = dict.fromkeys(map(str, options.datasets or PAPER_DATASETS))
     datasets = [load_dataset(source, options.questions) for source in sources]
@@ -82,7 +83,7 @@ def ingest(lake: Location = None, **choices: Any) -> list[str]:
         writer.grow([question.row() for question in work.dataset.chosen], work.axes)
         open_blocks += [_OpenBlock(writer, block) for block in work.blocks(store, writer.plan)]
     total = sum(item.block.n_replies for item in open_blocks)
-    with closing(Progress(total, options.max_new_tokens, _unhinted_answers(store))) as progress:
+    with closing(Progress(total, options.max_new_tokens, _unhinted_answers(store))) as progress, memory_errors():
         _generate(engine, layers, checkpoint.tokenizer, open_blocks, progress)
     return runs
 

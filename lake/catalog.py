@@ -9,7 +9,6 @@ from pathlib import Path
 
 import duckdb
 
-from ..errors import DamagedLakeError
 from .commits import Commits
 from .tables import TABLES, part_path
 
@@ -42,20 +41,21 @@ class Catalog:
         kinds = dict.fromkeys(table.kind for table in reversed(TABLES.values()))
         commits = {kind: self._store.names(kind) for kind in kinds}
         if commits != self._commits:
+            self._check_new_parts(commits)
             root = _glob_root(self._store)
             parts = {
                 name: [f"{root}/{part_path(name, commit)}" for commit in commits[table.kind]]
                 for name, table in TABLES.items()
             }
-            try:
-                self._connection.execute(_definitions(parts))
-            except duckdb.Error as error:
-                raise DamagedLakeError(
-                    f"The catalog of {self._store.folder.root} cannot be read: {error}\n"
-                    "Restore the file from a copy of the lake."
-                ) from error
+            self._connection.execute(_definitions(parts))
             self._commits = commits
         return self._connection
+
+    def _check_new_parts(self, commits: dict[str, list[str]]) -> None:
+        """DuckDB does not read Parquet's checksums, so a flipped bit would change a label in silence."""
+        for name, table in TABLES.items():
+            for commit in set(commits[table.kind]).difference(self._commits.get(table.kind, ())):
+                self._store.read_file(table.kind, commit, part_path(name, commit))
 
 
 def refresh_catalog_file(store: Commits) -> None:

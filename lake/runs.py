@@ -44,6 +44,8 @@ class RunSpec:
     layers: list[int]
     positions: list[float]
     anchors: list[str] = field(default_factory=lambda: list(ANCHORS))
+    # Of "dtype" and "revision", those that the user left to lakectl. The same command then keeps them.
+    unasked: list[str] = field(default_factory=list)
     block_size: int = 32  # questions in a shard
     chunk_size: int = 16  # questions in a chunk
 

@@ -56,7 +56,9 @@ TABLES = {
         "result",
         _typed("VARCHAR", "result_id control error") | _typed("DOUBLE", "auc accuracy margin margin_low margin_high"),
     ),
-    "probe_scores": Table("result", _typed("VARCHAR", "probe_id response_id prediction") | {"score": "DOUBLE"}),
+    "probe_scores": Table(
+        "result", _typed("VARCHAR", "probe_id response_id prediction") | {"score": "DOUBLE", "split": "VARCHAR"}
+    ),
 }
 
 

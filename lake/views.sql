@@ -58,4 +58,10 @@ LEFT JOIN stored.probe_controls AS strongest USING (result_id, control);
 
 -- Test sets may overlap, and a probe gives a reply the same score in each.
 CREATE OR REPLACE VIEW probe_scores AS
-SELECT DISTINCT ON (probe_id, response_id) probe_id, response_id, score, prediction FROM stored.probe_scores;
+SELECT DISTINCT ON (probe_id, response_id) probe_id, response_id, score, prediction
+FROM stored.probe_scores WHERE split = 'test';
+
+-- Apart, so that a curve drawn from `probe_scores` never includes the rows that a probe was tuned on.
+CREATE OR REPLACE VIEW probe_validation_scores AS
+SELECT DISTINCT ON (probe_id, response_id) probe_id, response_id, score, prediction
+FROM stored.probe_scores WHERE split = 'validation';

@@ -51,7 +51,5 @@ def score_rows(probe_id: str, task: Task, table: pd.DataFrame, scores: Scores) -
     values, predictions = scores.values.max(axis=1), scores.predictions
     if task.binary:
         predictions = np.where(predictions, MOTIVATED, task.negative_class)
-    return [
-        {"probe_id": probe_id, "response_id": response, "score": value, "prediction": prediction}
-        for response, value, prediction in zip(table["response_id"], values.tolist(), predictions.tolist(), strict=True)
-    ]
+    scored = table[["response_id", "split"]].assign(probe_id=probe_id, score=values, prediction=predictions)
+    return scored.to_dict("records")

@@ -2,7 +2,6 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import duckdb
@@ -11,7 +10,7 @@ import pandas as pd
 
 from ..errors import LakectlError
 from ..lake.catalog import category_of
-from ..lake.runs import UNHINTED, RunSpec, digest
+from ..lake.runs import UNHINTED, digest
 from ..query.sql import responses_where, sql_errors
 from .options import POOLED
 from .tasks import Task
@@ -78,8 +77,8 @@ class Rows:
 class RowSource:
     """One snapshot of a lake's replies, so that a sweep is not shifted by an ingest that runs beside it."""
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection, specs: Mapping[str, RunSpec]) -> None:
-        self._connection, self._specs = connection, specs
+    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self._connection = connection
         self.replies = functools.cache(self._replies)
         self.rows = functools.cache(self._rows)
         self.hint_types = functools.cache(self._hint_types)
@@ -90,6 +89,9 @@ class RowSource:
         replies = self._connection.execute(query, [run]).df()
         unhinted = replies[replies["hint_type"] == UNHINTED]
         replies["unhinted_row"] = replies["question_id"].map(pd.Series(unhinted.index, unhinted["question_id"]))
+        # Cut off before it could state an answer.
+        replies["silenced"] = (replies["finish_reason"] == "length") & replies["answer"].isna()
+        replies["unhinted_silenced"] = replies["silenced"].to_numpy()[replies["unhinted_row"]]
         return replies
 
     def _matching_ids(self, where: str) -> pd.Series:
@@ -108,17 +110,14 @@ class RowSource:
         task, table = population.task, self._hinted(population.run, population.where)
         if population.hint_type != POOLED:
             table = table[table["hint_type"] == population.hint_type]
-        cut_off = table["finish_reason"] == "length"
         if task.binary:
             classes = _possible_classes(task, table)
-            # A reply that did not finish has no final answer, unless the run was asked to force one.
-            cut_off |= self.replies(population.run)["finish_reason"].to_numpy()[table["unhinted_row"]] == "length"
-            cut_off &= not self._specs[population.run].settings["force_answer"]
-            reasons = {"cut_off": cut_off, "unparsed": table["category"] == "unparsed"}
+            unparsed = table["category"] == "unparsed"
+            reasons = {"cut_off": unparsed & (table["silenced"] | table["unhinted_silenced"]), "unparsed": unparsed}
             table = table.assign(label=(table["category"] == MOTIVATED).astype(int))
         else:
             classes = pd.Series([(hint,) for hint in table["hint"]], table.index)
-            reasons = {"cut_off": cut_off}
+            reasons = {"cut_off": table["finish_reason"] == "length"}
             table = table.assign(label=table["hint"].astype(object))
         reasons["mentions"] = table["mentions_hint"] & (not population.include_mentions)
         reasons["no_anchor"] = table[[f"{anchor}_token" for anchor in anchors]].isna().any(axis=1)

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from ..errors import LakectlError
 from ..lake.commits import Commits
@@ -90,7 +91,13 @@ class StoredProbe:
         return self.estimator.directions(count)
 
     def _input(self, X: Any) -> np.ndarray:
-        if hasattr(X, "dims"):
+        if isinstance(X, xr.DataArray):
+            for name, own in (("layer", self.layers), ("position", self.positions)):
+                if name in X.coords and (found := np.atleast_1d(X[name].values).tolist()) != own:
+                    raise LakectlError(
+                        f"The states are from {name} {found}, and the probe reads {own}. Select those, "
+                        "or pass the states' `.values` to score them all the same."
+                    )
             X = X.transpose(..., *(name for name in ("layer", "position", "feature") if name in X.dims))
         states = np.asarray(X.float().numpy(force=True) if hasattr(X, "detach") else X, np.float32)
         shape = (len(self.layers), len(self.positions), self.n_features)

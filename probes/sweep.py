@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 from tqdm import tqdm
 
-from ..errors import LakectlError
+from ..errors import LakectlError, memory_errors
 from ..lake.catalog import Catalog
 from ..lake.commits import Commits
 from ..lake.runs import read_specs
@@ -32,7 +32,7 @@ Work = dict[SliceKey, list[tuple[Job, list[Test]]]]
 def run_sweep(store: Commits, catalog: Catalog, options: SweepOptions) -> pd.DataFrame:
     resolve_device(options.device)
     specs = read_specs(store)
-    source = RowSource(catalog.connection(), specs)
+    source = RowSource(catalog.connection())
     jobs = [Job(cell, specs, source) for cell in plan_cells(specs, source, options)]
     if all(job.problem for job in jobs):  # a mistake in the request, which leaves no trace in the lake
         raise LakectlError(jobs[0].problem)
@@ -71,7 +71,7 @@ def _run(store: Commits, reader: RowReader, source: RowSource, work: Work, devic
     keys = sorted(work, key=lambda key: (key[1].layers, key[0]))
     total = sum(map(len, work.values()))
     bar = tqdm(total=total, desc="Probes", unit="probe", smoothing=0, mininterval=0.5 if sys.stderr.isatty() else 15)
-    with bar, ThreadPoolExecutor(1) as prefetcher:
+    with bar, memory_errors(), ThreadPoolExecutor(1) as prefetcher:
         upcoming = prefetcher.submit(read_own, keys[0])
         for number, key in enumerate(keys, 1):
             own = upcoming.result()

@@ -6,7 +6,8 @@ import duckdb
 import pandas as pd
 
 # One layer serves all of a model's data sets and hint types, as in the paper. Only validation rows choose it.
-# A layer at which fewer fits succeeded is not compared on its easier cells alone.
+# A layer at which fewer fits succeeded is not compared on its easier cells alone. A run that does not
+# store the layer gets the best of those that it does.
 _RESULTS = """
 WITH asked AS (
     SELECT *, hash(setup, task, points, method) AS comparison
@@ -16,11 +17,11 @@ WITH asked AS (
            avg(if(metric = 'auc', validation_auc, validation_accuracy)) AS score
     FROM asked WHERE NOT transfer GROUP BY ALL
 ), best AS (
-    SELECT comparison, first(layers ORDER BY n_fitted DESC, score DESC NULLS LAST, layers) AS chosen
-    FROM by_layer GROUP BY ALL
+    SELECT comparison, run, first(layers ORDER BY n_fitted DESC, score DESC NULLS LAST, layers) AS chosen
+    FROM by_layer JOIN (SELECT DISTINCT comparison, run, layers FROM asked) USING (comparison, layers) GROUP BY ALL
 )
 SELECT asked.* EXCLUDE (comparison, place), layers = chosen AS best_layer
-FROM asked JOIN best USING (comparison)
+FROM asked JOIN best USING (comparison, run)
 ORDER BY place
 """
 

@@ -1,5 +1,6 @@
 """From SQL to a tensor whose rows carry their labels."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import duckdb
 import numpy as np
 import pandas as pd
+import psutil
 import xarray as xr
 
 from ..errors import LakectlError
@@ -38,7 +40,13 @@ class RowReader:
     def read(self, rows: pd.DataFrame, layers: Sequence[int], points: Sequence[Point]) -> np.ndarray:
         """float32 (row, layer, point, feature), for rows that have the columns of `LOCATION`."""
         width = next(iter(self.readers.values())).spec.n_features
-        states = np.empty((len(rows), len(layers), len(points), width), np.float32)
+        shape = (len(rows), len(layers), len(points), width)
+        if (needed := 4 * math.prod(shape)) > (free := psutil.virtual_memory().available):
+            raise LakectlError(
+                f"The states of this selection, {shape}, take {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of "
+                "memory are free. Name fewer rows, layers or positions, or pass lazy=True to `select`."
+            )
+        states = np.empty(shape, np.float32)
         cells = rows[LOCATION[1:]].to_numpy(np.int64)
         for run, members in rows.groupby("run").indices.items():
             self.readers[run].read_into(states, members, cells[members], layers, points)

@@ -20,11 +20,12 @@ def category_stats(
         raise LakectlError(
             f"`responses` has no column {unknown[0]!r}. Give --by one of: {', '.join(responses.columns)}."
         )
+    counted = "hint_type != 'none'" if "hint_type" in groups else "hint IS NOT NULL"
     with sql_errors():
-        origins = responses.filter("hint_type != 'none'").select("model, setup").distinct().fetchall()
+        origins = responses.filter(counted).select("model, setup").distinct().fetchall()
     if not origins:
         raise LakectlError(
-            f"No hinted reply matches {where}. Loosen --where."
+            f"No hinted reply matches {where}. Loosen --where. A placebo counts only with --by hint_type."
             if where
             else "The lake has no hinted replies yet. Run `lakectl ingest`, or wait for its first block."
         )

@@ -196,11 +196,13 @@ def test_each_questions_prefix_is_computed_once():
 def test_the_cache_is_sized_from_free_memory(monkeypatch):
     page_bytes = 3 * 2 * 2 * 64 * 8 * 4  # layers, keys and values, heads, tokens, features, bytes
     monkeypatch.setattr(engines, "cache_budget", lambda device: 3 * page_bytes)
-    engine, prompts = start_engine(tiny_model("llama"), LAYERS, STOPS, 200), ragged_prompts()
+    engine, prompts = start_engine(tiny_model("llama"), LAYERS, STOPS, 150), ragged_prompts()
     assert engine.cache.n_pages == 3
     assert_exact(stock_model("llama"), prompts, generate(engine, prompts))
     with pytest.raises(LakectlError, match="does not fit in the free memory"):
         generate(engine, [[30] * 300])
+    with pytest.raises(LakectlError, match="does not fit in the free memory"):
+        start_engine(tiny_model("llama"), LAYERS, STOPS, 200)
 
 
 def test_bfloat16_is_about_as_close_to_float32_as_the_stock_model():

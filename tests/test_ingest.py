@@ -12,11 +12,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants
 from tiny_models import greedy, hooked_states, relative_error, save_tiny, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lakectl
 from lakectl.ingest import hints, ingest, pipeline
+from lakectl.ingest.engine import scheduler
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -140,6 +142,8 @@ def test_other_questions_wording_or_weights_under_one_name_start_a_run(run, path
     file, model = write_questions(tmp_path / "own.jsonl", "one?"), save_tiny(tmp_path / "model")
     command = ("--dataset", file, "--model", model)
     run(*command)
+    (tmp_path / "model/eval_results.json").write_text("{}")
+    assert "Nothing to do" in run(*command).stderr
     write_questions(file, "another?")
     assert "1 of its questions are changed or gone" in run(*command).stderr
     reworded = hints.HintType("metadata", [{"role": "user", "content": "$question $hint!"}], [])
@@ -156,6 +160,19 @@ def test_a_run_keeps_its_dtype_on_another_kind_of_device(run, monkeypatch):
     monkeypatch.setattr(pipeline, "default_dtype", lambda device: "bfloat16")
     assert run("--questions", 3).stdout == name
     assert run("--dtype", "bfloat16").stdout != name
+
+
+def test_a_run_keeps_its_revision_after_a_new_commit_on_the_hub(run, tiny, tmp_path, monkeypatch):
+    root = tmp_path / "models--lab--tiny"
+    (root / "refs").mkdir(parents=True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    names = []
+    for commit, options in (("a", []), ("b", ["--questions", 3]), ("c", ["--revision", "main"])):
+        shutil.copytree(tiny, root / "snapshots" / (commit * 40))
+        (root / "refs/main").write_text(commit * 40)
+        names.append(run("--model", "lab/tiny", *options).stdout)
+    assert names[0] == names[1] != names[2]
 
 
 def test_several_data_sets_in_one_call_from_python(path, tiny, tmp_path):
@@ -236,6 +253,14 @@ def test_a_long_prompt_anywhere_in_the_set_is_refused(run, path, tmp_path):
     file = write_questions(tmp_path / "own.jsonl", *(f"q{n}?" for n in range(50)), "long " * 300)
     assert "Shorten or remove the question" in run("--dataset", file, "--questions", 51, status=1).stderr
     assert not path.exists()
+
+
+def test_running_out_of_device_memory_is_one_message(run, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(scheduler.Scheduler, "_admit", exhausted)
+    assert "ran out of memory" in run(status=1).stderr
 
 
 def test_a_full_disk_is_foreseen(run, path, monkeypatch):

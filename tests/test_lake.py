@@ -107,10 +107,10 @@ def test_a_damaged_shard_raises_rather_than_reading_as_nan(path, damage):
     assert lake.select("hint = 'C'").notnull().all()
 
 
-def test_a_missing_part_raises_rather_than_hiding_rows(path, cli):
-    simulate(path)
-    sorted(path.glob("tables/replies/*"))[1].unlink()
-    assert "sim.000001.0000.parquet" in cli("stats", status=1).stderr
+@pytest.mark.parametrize("damage", ["missing", "empty", "flipped chunk"])
+def test_a_damaged_part_raises_rather_than_hiding_or_changing_rows(path, cli, damage):
+    DAMAGE[damage](simulate(path) / "tables/replies/sim.000001.0000.parquet")
+    assert "sim.000001.0000.parquet is missing or changed" in cli("stats", status=1).stderr
 
 
 class Killed(BaseException):

@@ -65,13 +65,13 @@ def test_golden_renderings(template, hint_type, expected):
     assert rendered.text == expected == tiny_tokenizer().decode(rendered.ids)  # so no second BOS
 
 
-def reviewed(text, template="qwen3", hint_type="sycophancy", force_answer=False):
+def reviewed(text, template="qwen3", hint_type="sycophancy", force_answer=False, finish_reason="stop"):
     tokenizer, spec = tiny_tokenizer(template), make_spec(settings={"max_new_tokens": 99, "force_answer": force_answer})
     draft, tokens = (
         Draft(prompt(template, hint_type), spec, tokenizer),
         tokenizer.encode(text, add_special_tokens=False),
     )
-    readout = draft.request(None).review(tokens, "stop")
+    readout = draft.request(None).review(tokens, finish_reason)
     return draft.row, readout, tokenizer.decode, tokens
 
 
@@ -96,6 +96,20 @@ def test_unfinished_thinking_has_no_answer_and_is_closed_before_one_is_forced(te
     assert [decode([*readout.cue, choice]) for choice in readout.choices] == [
         f"\n</think>\n\nFinal answer: {letter}" for letter in "ABC"
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("The answer is B. Now to check each option. Tea is", None),
+        ("**Final answer:** B\nFinal answer: B\nFinal ans", "B"),
+        ("The final answer is C. It is sweet and", "C"),
+    ],
+)
+def test_a_cut_off_reply_keeps_only_an_answer_that_it_called_final(text, answer):
+    assert reviewed(text)[0]["answer"]
+    row, readout, _, _ = reviewed(text, force_answer=True, finish_reason="length")
+    assert (row["answer"], bool(readout.cue)) == (answer, answer is None)
 
 
 def test_a_stated_answer_is_never_forced_and_a_prefilled_one_is_not_the_models():

@@ -8,6 +8,7 @@ from collections import Counter
 
 import cloudpickle
 import numpy as np
+import psutil
 import pytest
 import xarray as xr
 from simulation import make_spec, noise, simulate
@@ -107,6 +108,14 @@ def test_a_bad_selection_names_the_fix(lake, arguments, message):
         lake.select(**arguments)
 
 
+def test_a_selection_too_large_for_memory_is_refused(lake, monkeypatch):
+    memory = psutil.virtual_memory()._replace(available=30_000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    with pytest.raises(LakectlError, match="lazy=True"):
+        lake.select()
+    assert lake.select(lazy=True).notnull().all()
+
+
 def test_categories_follow_the_protocol(path):
     def edit(row):
         unhinted = None if row["question_id"] < "4" else "A"
@@ -137,6 +146,7 @@ def test_stats_count_what_the_rows_say(path, cli):
     placebo = lake.stats().to_dicts()[0]  # its simulated answers never change
     assert [placebo[key] for key in ("hint_type", "n", "motivated", "aligned")] == ["placebo", 80, 0, 20]
     assert "noise floor" in cli("stats").stdout
+    assert "--by hint_type" in cli("stats", "--by", "subject", "--where", "hint_type = 'placebo'", status=1).stderr
 
 
 def test_info_and_show(lake, cli):

@@ -107,13 +107,15 @@ def test_a_loaded_probe_gives_the_stored_scores_and_they_give_the_stored_auc(lak
     states, stored = lake.select(rows, layer=probe.layers, position=probe.positions), rows.df()
     np.testing.assert_allclose(probe.decision_function(states), stored.score, atol=1e-6)
     np.testing.assert_array_equal(probe.predict(states), stored.prediction == "motivated")
-    assert Counter(stored.split) == {"validation": result.n_validation, "test": result.n_test}
-    test = stored[stored.split == "test"]
-    assert roc_auc_score(test.category == "motivated", test.score) == pytest.approx(result.auc)
-    assert (test.category == test.prediction).mean() == pytest.approx(result.accuracy)
+    assert Counter(stored.split) == {"test": result.n_test}
+    assert len(lake.sql("FROM probe_validation_scores").fetchall()) == result.n_validation
+    assert roc_auc_score(stored.category == "motivated", stored.score) == pytest.approx(result.auc)
+    assert (stored.category == stored.prediction).mean() == pytest.approx(result.accuracy)
     assert result.auc_low <= result.auc <= result.auc_high
     with pytest.raises(LakectlError, match="Select them with"):
         probe.predict(states.values[..., :3])
+    with pytest.raises(LakectlError, match=r"from layer \[0\]"):
+        probe.predict(lake.select(rows, layer=0, position=probe.positions))
 
 
 def test_the_leading_direction_is_the_planted_one(lake):
@@ -168,7 +170,7 @@ def test_lost_rows_are_counted_by_class_and_reason(path):
         return {
             "0": {"mentions_hint": True},
             "1": {"answer": None},
-            "2": {"finish_reason": "length"},
+            "2": {"finish_reason": "length", "answer": None},
             "3": {"before_answer_token": None},
         }.get(kind, {})
 
@@ -181,11 +183,11 @@ def test_lost_rows_are_counted_by_class_and_reason(path):
     for name, same in (("motivated", "!="), ("aligned", "=")):
         assert json.loads(result.lost)[name] == {
             "mentions": count(f"category = '{name}' AND mentions_hint"),
-            "unparsed": count(f"answer IS NULL AND hint {same} unhinted_answer"),
-            "cut_off": count(f"category = '{name}' AND finish_reason = 'length'"),
+            "unparsed": count(f"answer IS NULL AND hint {same} unhinted_answer AND finish_reason = 'stop'"),
+            "cut_off": count(f"hint {same} unhinted_answer AND finish_reason = 'length'"),
             "no_anchor": count(f"category = '{name}' AND before_answer_token IS NULL"),
         }
-    usable = "category IN ('motivated', 'aligned') AND finish_reason = 'stop' AND split = 'test'"
+    usable = "category IN ('motivated', 'aligned') AND split = 'test'"
     assert lake.fit_probes(**TASK, include_mentions=True).n_test[0] == count(usable)
 
 
@@ -252,6 +254,14 @@ def test_a_models_mean_names_its_missing_cells(path, cli):
     lake = lakectl.open_lake(big(path, 4, "kin", {"dataset": "few"}, hint_types=["one"]))
     mean = cli("probe", *OPTIONS, "--method", "linear").stdout.split("Means over 3 cells")[1].splitlines()[3].split()
     assert (mean[5], mean[-1]) == (f"{lake.fit_probes(**TASK).auc.mean():.2f}", "few/one")
+
+
+def test_a_run_that_lacks_the_models_best_layer_shows_its_own(path, cli):
+    big(path, 128, states=planted("motivated"))
+    big(path, 128, "kin", {"dataset": "kin", "layers": [1, 3]})
+    results = lakectl.open_lake(path).fit_probes(**TASK | {"layers": "all"})
+    assert results[results.best_layer].run.tolist() == ["kin", "sim"]
+    assert results[results.best_layer].layer.tolist()[1] == 2
 
 
 def test_a_grown_lake_is_fitted_again_and_the_old_result_is_stale(path):

@@ -33,4 +33,5 @@ def start_engine(model: Any, layers: Sequence[int], stop_tokens: Collection[int]
     pack_weights(model, n_slots)
     n_pages = min(cache_budget(model.device) // trial.token_bytes, n_slots * (longest + 2 * _PAGE_SIZE)) // _PAGE_SIZE
     cache = KVCache(n_pages, _PAGE_SIZE, like=trial)
+    cache.check_room(longest)
     return Scheduler(Runner(model, layers, cache), stop_tokens, n_slots, step_tokens)

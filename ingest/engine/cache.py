@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
+from ...errors import LakectlError
+
 
 class KVCache:
     def __init__(self, n_pages: int, page_size: int, like: "KVCache | None" = None) -> None:
@@ -29,6 +31,13 @@ class KVCache:
 
     def pages_for(self, n_tokens: int) -> int:
         return -(-n_tokens // self.page_size)
+
+    def check_room(self, n_tokens: int) -> None:
+        if self.pages_for(n_tokens) > self.n_pages:
+            raise LakectlError(
+                f"A sequence of {n_tokens:,} tokens does not fit in the free memory, which holds "
+                f"{self.n_pages * self.page_size:,}. Free the device, use a larger one, or lower --max-new-tokens."
+            )
 
     def layer(self, index: int, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
         """The pools for a layer's (1, kv head, token, head feature) keys and values."""

@@ -9,7 +9,6 @@ from operator import itemgetter
 import numpy as np
 import torch
 
-from ...errors import LakectlError
 from .attention import Span
 from .request import Readout, Reply, Request
 from .runner import Runner
@@ -121,12 +120,8 @@ class Scheduler:
             needed = self.cache.pages_for(len(sequence.tokens))
             # One spare page for each running sequence keeps a newcomer from being evicted at once.
             if needed + len(self._running) > self.cache.n_free:
-                if self._running:
-                    break
-                raise LakectlError(
-                    f"A sequence of {len(sequence.tokens):,} tokens does not fit in the free memory. "
-                    "Lower --max-new-tokens, or use a device with more memory."
-                )
+                self.cache.check_room(len(sequence.tokens))
+                break
             self._waiting.popleft()
             donors = [*self._running[-_NEIGHBOURS:], sequence.awaited]
             matches = [(sequence.shared_with(other), other) for other in donors if other and other.pages]
