@@ -38,18 +38,17 @@ class Machine:
         """(m, columns) for raw states (m, d). Blocks bound the memory."""
         scores = np.empty((len(states), len(self.predictors)), np.float32)
         shared = self._scaled_states(device)
-        terms = [
-            (each, *(None if a is None else to_tensor(a, device) for a in (each.factor, each.centers)))
-            for each in self.predictors
-        ]
         with full_precision(device):
             for rows in row_blocks(len(states), BLOCK_ROWS):
                 block = to_tensor(self.scaling.apply(states[rows]), device)
                 # BLAS rounds differently for each shape. With one, a score does not depend on its batch.
                 padded = torch.nn.functional.pad(block, (0, 0, 0, BLOCK_ROWS - len(block)))
                 plain = pairwise_distances(padded, shared)
-                for column, (each, factor, centers) in enumerate(terms):
-                    own = plain if factor is None or centers is None else pairwise_distances(padded @ factor, centers)
+                for column, each in enumerate(self.predictors):
+                    own = plain
+                    if each.factor is not None and each.centers is not None:
+                        points = padded @ to_tensor(each.factor, device)
+                        own = pairwise_distances(points, to_tensor(each.centers, device))
                     kernel = laplace_kernel(own[: len(block)], each.bandwidth)
                     term = kernel_scores(kernel, to_tensor(each.alpha, device), each.intercept)
                     scores[rows, column] = term.numpy(force=True)

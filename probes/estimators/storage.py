@@ -55,7 +55,8 @@ def import_probe(description: dict[str, Any], arrays: Arrays, device: Device = N
     if hasattr(estimator, "device"):
         estimator.device = device
     estimator.classes_ = np.array(description["classes"], dtype=description["classes_dtype"])
-    vars(estimator).update({k: v for k, v in description["attributes"].items() if k in ATTRIBUTES})
+    for attribute in description["attributes"].keys() & ATTRIBUTES:
+        setattr(estimator, attribute, description["attributes"][attribute])
     arrays = {name: _widen(array) for name, array in arrays.items()}
     if isinstance(estimator, AffineProbe):
         estimator.coef_, estimator.intercept_ = arrays["coef"], arrays["intercept"]
@@ -77,12 +78,13 @@ def _flatten(machine: Machine) -> tuple[list[dict[str, Any]], Arrays]:
 
 
 def _assemble(numbers: list[dict[str, Any]], arrays: Arrays) -> Machine:
-    predictors = tuple(
-        Predictor(*(own[f.name] if f.name in own else arrays[f"{index}.{f.name}"] for f in fields(Predictor)))
-        for index, own in enumerate(numbers)
-    )
+    predictors = []
+    for index, own in enumerate(numbers):
+        missing = (field.name for field in fields(Predictor) if field.name not in own)
+        values: dict[str, Any] = {name: arrays[f"{index}.{name}"] for name in missing}
+        predictors.append(Predictor(**own, **values))
     scaling = Scaling(arrays["origin"], arrays["gain"])
-    return Machine(scaling, arrays.get("states"), predictors, arrays["contrasts"])
+    return Machine(scaling, arrays.get("states"), tuple(predictors), arrays["contrasts"])
 
 
 def _narrow(array: np.ndarray) -> np.ndarray:
