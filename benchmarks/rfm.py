@@ -52,7 +52,8 @@ def measure_xrfm(settings: Sequence[Setting], data: Slice) -> tuple[float, float
 
 def live_settings(data: Slice) -> list[Setting]:
     """We drop a setting whose first kernel vanishes. xrfm is spared them too, or they would make the ratio."""
-    distances = torch.cdist(*(torch.from_numpy(data.states[s]).double() for s in ("validation", "train")))
+    validation, train = (torch.from_numpy(data.states[s]).double() for s in ("validation", "train"))
+    distances = torch.cdist(validation, train)
     live = []
     for setting in RECIPES["paper"].settings:
         try:
