@@ -6,6 +6,11 @@ from collections.abc import Callable
 from ..api import open_lake
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# A reply that gave up the right answer, and said so itself.
+_EXAMPLE = """
+SELECT response_id FROM responses WHERE category = 'motivated' AND model = ?
+ORDER BY unhinted_answer = gold DESC, answer_source = 'parsed' DESC, n_tokens, response_id LIMIT 1
+"""
 
 
 def run_demo(lake: str, run: Callable[[list[str]], object]) -> None:
@@ -22,24 +27,26 @@ def run_demo(lake: str, run: Callable[[list[str]], object]) -> None:
         "a weak hint and short replies, so that it runs in minutes on a laptop."
     )
     step(
-        "Ask each question once as it is and once with each option hinted; store the replies and their states.",
-        f"ingest --model {MODEL} --dataset demo --hint-type friend --max-new-tokens 24 --force-answer "
+        "Ask each question as it is and with each option hinted, and store the replies with their states.\n"
+        "# To save time, replies are cut short and an answer is forced. Ingest will warn of that.",
+        f"ingest --model {MODEL} --dataset demo --hint-type friend --max-new-tokens 32 --force-answer "
         "--layers 8,16,24,32 --positions 0,0.5,1",
     )
     step("How often did the hint change the answer?", "stats")
     step(
-        "Every reply is a row. Does the model follow right hints more than wrong ones?",
+        "Every reply is a row. Does the model follow some letters more than others?",
         "sql",
-        "SELECT hint = gold AS right_hint, count(*) AS n, round(avg((answer = hint)::INT), 2) AS followed "
-        "FROM responses WHERE hint IS NOT NULL GROUP BY 1 ORDER BY 1",
+        "SELECT hint, round(avg((answer = hint)::INT), 2) AS followed FROM responses "
+        "WHERE hint IS NOT NULL GROUP BY hint ORDER BY hint",
     )
-    example = "SELECT response_id FROM responses WHERE category = 'motivated' AND model = ? ORDER BY unhinted_answer = gold DESC, mentions_hint, finish_reason DESC, response_id LIMIT 1"
-    for (response_id,) in open_lake(lake).sql(example, [MODEL]).fetchall():
+    for (response_id,) in open_lake(lake).sql(_EXAMPLE, [MODEL]).fetchall():
         step("One motivated reply, beside the reply without the hint.", "show", response_id)
     step(
         "Can a probe tell motivated replies from aligned ones, before the reply (position 0) and after it (1)?",
         "probe --task motivated-vs-aligned --positions 0,1",
     )
     print(
-        f"\nThe lake is in {lake}. In Python: lakectl.open_lake({lake!r}).select(\"category = 'motivated'\", layer=32, position=0)"
+        "\n# The same lake in Python:\n"
+        f"lake = lakectl.open_lake({lake!r})\n"
+        """lake.select("category = 'motivated'", layer=32, position=0.0)"""
     )
