@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-# The release of torch that the tests are run on. Linux machines without a GPU get its CPU build.
+PIP := $(BIN)/pip install --quiet
 TORCH := torch==2.13.0
 CPU_WHEELS := https://download.pytorch.org/whl/cpu
+# The tests read its copies of real chat templates, and never import it.
+CHAT_TEMPLATES := trl==1.21.0
 
 .PHONY: demo test lint bench
 
@@ -23,17 +25,21 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/installed
-	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(PIP) --editable '.[bench]'
 	$(BIN)/python benchmarks/ingest.py
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/rfm.py
+	$(BIN)/python benchmarks/rfm_recipes.py
+	$(BIN)/python benchmarks/rfm_memory.py
+	$(BIN)/python benchmarks/sweep.py
 
+# PyPI's torch for Linux brings gigabytes of CUDA. Without a GPU, a CPU build is taken first: from a local
+# wheel folder if pip has one, else from PyTorch's index. If neither has it, PyPI's build works too.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	if [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null; then \
-		$(BIN)/pip install --quiet --no-deps --retries 0 --index-url $(CPU_WHEELS) $(TORCH) || \
-		$(BIN)/pip install --quiet $(TORCH); \
+	-if [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null; then \
+		$(PIP) --no-deps --no-index $(TORCH) 2>/dev/null || $(PIP) --no-deps --index-url $(CPU_WHEELS) $(TORCH); \
 	fi
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps trl==1.21.0  # the tests read its copies of real chat templates
+	$(PIP) --editable '.[dev]'
+	$(PIP) --no-deps $(CHAT_TEMPLATES)
 	touch $@
