@@ -42,7 +42,8 @@ def run_demo(lake: str, run: Callable[[list[str]], object]) -> None:
     for (response_id,) in open_lake(lake).sql(_EXAMPLE, [MODEL]).fetchall():
         step("One motivated reply, beside the reply without the hint.", "show", response_id)
     step(
-        "Can a probe tell motivated replies from aligned ones, before the reply (position 0) and after it (1)?",
+        "Can a probe tell motivated replies from aligned ones, before the reply (position 0) and after it (1)?\n"
+        "# Each AUC stands beside the strongest shortcut that could explain it, such as the hint's letter alone.",
         "probe --task motivated-vs-aligned --positions 0,1",
     )
     print(

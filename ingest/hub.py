@@ -36,7 +36,7 @@ def hub_errors(repository: str, page: str, offline_fix: str) -> Iterator[None]:
         if refusals:
             raise LakectlError(
                 f"The Hugging Face Hub answered {refusals[0].response.status_code} for {repository}. Check its "
-                f"spelling and your access (`hf auth login`), or {offline_fix}."
+                f"spelling, its revision and your access (`hf auth login`), or {offline_fix}."
             ) from error
         if any(isinstance(cause, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled) for cause in causes):
             raise LakectlError(
