@@ -27,8 +27,10 @@ lint: $(VENV)/installed
 bench: $(VENV)/installed
 	$(PIP) --editable '.[bench]'
 	$(BIN)/python benchmarks/ingest.py
+	$(BIN)/python benchmarks/ingest.py --size 360M --questions 8 --max-new-tokens 128 --batch-size 32 --batch-size 104
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/rfm.py
+	$(BIN)/python benchmarks/rfm_recipes.py --choice
 	$(BIN)/python benchmarks/rfm_recipes.py
 	$(BIN)/python benchmarks/rfm_memory.py
 	$(BIN)/python benchmarks/sweep.py

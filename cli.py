@@ -174,7 +174,7 @@ def sql(query: str, output_format: str, lake: str | None) -> None:
     """Run DuckDB SQL on the catalog.
 
     The views are runs, questions, responses, probes, probe_results, probe_controls, probe_scores and
-    probe_validation_scores.
+    result_scores.
     """
     from .api import open_lake
     from .query.sql import stream_rows

@@ -93,10 +93,7 @@ def _print_transfers(results: Sequence[Record]) -> None:
     sides: dict[str, tuple[Label, Label]] = {
         "dataset": (lambda result: result["dataset"], lambda result: result["test_dataset"]),
         "hint type": (lambda result: result["hint_type"], lambda result: result["test_hint_type"]),
-        "position": (
-            _position,
-            lambda result: _point(result["test_position"], result["test_anchor"]) or _position(result),
-        ),
+        "position": (_position, _test_position),
         "selection": (
             lambda result: result["selection"] or "all",
             lambda result: result["test_selection"] or "all",
@@ -175,5 +172,7 @@ def _position(result: Record) -> str:
     return ",".join(result["points"]) + (f" ({result['combine']})" if result["combine"] else "")
 
 
-def _point(position: float | None, anchor: str | None) -> str | None:
-    return anchor if position is None else f"{position:g}"
+def _test_position(result: Record) -> str:
+    if result["combine"]:
+        return _position(result)
+    return result["test_anchor"] or f"{result['test_position']:g}"

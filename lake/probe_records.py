@@ -30,7 +30,7 @@ def commit_probe(store: Commits, row: Row, saved: Saved | None) -> None:
 def commit_result(store: Commits, row: Row, controls: Sequence[Row], scores: Sequence[Row]) -> None:
     name = row["result_id"]
     files = [
-        encode_part("probe_scores", name, scores),
+        encode_part("probe_scores", name, [{**score, "result_id": name} for score in scores]),
         encode_part("probe_controls", name, [{**control, "result_id": name} for control in controls]),
         encode_part("probe_results", name, [{**row, "created_at": timestamp()}]),
     ]

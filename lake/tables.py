@@ -57,7 +57,8 @@ TABLES = {
         _typed("VARCHAR", "result_id control error") | _typed("DOUBLE", "auc accuracy margin margin_low margin_high"),
     ),
     "probe_scores": Table(
-        "result", _typed("VARCHAR", "probe_id response_id prediction") | {"score": "DOUBLE", "split": "VARCHAR"}
+        "result",
+        _typed("VARCHAR", "result_id probe_id response_id prediction") | {"score": "DOUBLE", "split": "VARCHAR"},
     ),
 }
 

@@ -56,12 +56,11 @@ JOIN probes USING (probe_id)
 JOIN stored.runs AS tested ON tested.run = test_run
 LEFT JOIN stored.probe_controls AS strongest USING (result_id, control);
 
--- Test sets may overlap, and a probe gives a reply the same score in each.
+-- Apart, so that a curve drawn from `probe_scores` is that of the probe's own test rows, and of no others.
 CREATE OR REPLACE VIEW probe_scores AS
 SELECT DISTINCT ON (probe_id, response_id) probe_id, response_id, score, prediction
-FROM stored.probe_scores WHERE split = 'test';
+FROM stored.probe_scores SEMI JOIN (FROM stored.probe_results WHERE NOT transfer) USING (result_id)
+WHERE split = 'test';
 
--- Apart, so that a curve drawn from `probe_scores` never includes the rows that a probe was tuned on.
-CREATE OR REPLACE VIEW probe_validation_scores AS
-SELECT DISTINCT ON (probe_id, response_id) probe_id, response_id, score, prediction
-FROM stored.probe_scores WHERE split = 'validation';
+CREATE OR REPLACE VIEW result_scores AS
+SELECT result_id, response_id, split AS used_for, score, prediction FROM stored.probe_scores;

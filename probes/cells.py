@@ -1,5 +1,7 @@
 """A sweep's cells: each is one probe to fit, with the test sets to score it on."""
 
+import logging
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -11,6 +13,8 @@ from ..query.labels import Point, find_layer, find_point, find_run
 from .options import POOLED, SweepOptions
 from .rows import Population, RowSource
 from .tasks import TASKS, Task
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_METHODS = ("rfm", "linear")
 
@@ -63,9 +67,10 @@ def plan_cells(specs: Mapping[str, RunSpec], source: RowSource, options: SweepOp
     cells = []
     for spec, task in product(runs, [TASKS[name] for name in options.tasks or TASKS]):
         present = source.hint_types(spec.run, options.where)
+        balance = options.balance and task.binary  # in hint recovery, every letter is hinted alike
         hint_types = [name for name in options.hint_types or present if name in present or (name == POOLED and present)]
         for hint_type, site in product(hint_types, _sites(spec, task, source, options)):
-            population = Population(spec.run, task, hint_type, options.where, options.balance, options.include_mentions)
+            population = Population(spec.run, task, hint_type, options.where, balance, options.include_mentions)
             sample = Sample(population, site)
             transfers = tuple(
                 dict.fromkeys(other for other in _transfers(sample, specs, source, options) if other != sample)
@@ -82,6 +87,14 @@ def plan_cells(specs: Mapping[str, RunSpec], source: RowSource, options: SweepOp
     if unknown := [name for name in options.hint_types if name not in (*available, POOLED)]:
         raise LakectlError(
             f"No selected reply has the hint type {unknown[0]!r}. Choose among: {', '.join(available)}, {POOLED}."
+        )
+    for spec in runs:
+        if not source.hint_types(spec.run, options.where):
+            logger.warning("Left out the run %s, which has no such hinted replies.", spec.run)
+    if options.transfer and not any(cell.transfers for cell in cells):
+        raise LakectlError(
+            f"The selected rows have no other {' or '.join(options.transfer)} of the same model and settings to "
+            "test on. Ingest one, loosen --where, or leave out --transfer."
         )
     tested = {other.population.where for cell in cells for other in cell.transfers}
     if unused := [where for where in options.test_where if where not in tested]:
@@ -100,8 +113,8 @@ def _sites(spec: RunSpec, task: Task, source: RowSource, options: SweepOptions) 
     if "all" in points:
         points = stored
     try:
-        layers = list(dict.fromkeys(absolute_layer(int(layer), spec.n_layers) for layer in layers))
-    except ValueError as error:
+        layers = list(dict.fromkeys(absolute_layer(operator.index(layer), spec.n_layers) for layer in layers))
+    except TypeError as error:
         raise LakectlError(f"Give --layers whole numbers or `all`, not {layers}.") from error
     points = list(dict.fromkeys(point if isinstance(point, str) else round(float(point), 9) for point in points))
     if options.combine and len(layers) * len(points) > 1:

@@ -76,8 +76,7 @@ class Job:
             read, task, table = reader(test), self.rows.task, test.rows.splits["test"]
             scores = probe.scorer(read(table.index))
             figures, compared = evaluate(test.rows, scores, controls, read)
-            # `probe_scores` has one score for a probe and a reply, so it holds none from another position.
-            scored = score_rows(self.probe_id, task, table, scores) if test.sample.site == self.cell.sample.site else []
+            scored = score_rows(self.probe_id, task, table, scores)
             if test.sample == self.cell.sample:
                 validation = self.rows.splits["validation"]
                 scored += score_rows(self.probe_id, task, validation, probe.scorer(read(validation.index)))
@@ -88,12 +87,12 @@ class Job:
         if self.problem:
             commit_probe(store, row | {"error": self.problem}, None)
             return
-        features = Features.for_recipe(store, self.spec, site, self.cell.recipe)
-        train, validation = (
-            (features(states(None)[table.index]), table["label"].to_numpy())
-            for table in (self.rows.splits["train"], self.rows.splits["validation"])
-        )
         try:
+            features = Features.for_recipe(store, self.spec, site, self.cell.recipe)
+            train, validation = (
+                (features(states(None)[table.index]), table["label"].to_numpy())
+                for table in (self.rows.splits["train"], self.rows.splits["validation"])
+            )
             scorer = method.fit(*train, *validation)
         except FitError as error:
             commit_probe(store, row | {"error": str(error)}, None)

@@ -86,7 +86,9 @@ def without_intervals(labels: np.ndarray) -> Bootstrap:
 
 
 def balanced_accuracy(labels: np.ndarray, scores: Scores) -> float:
-    return float(recall_score(labels, scores.predictions, labels=np.unique(labels), average="macro"))
+    """Like the AUC, it leaves out a rare letter that only the test rows have."""
+    classes = np.intersect1d(labels, scores.classes) if len(scores.classes) > 1 else [0, 1]
+    return float(recall_score(labels, scores.predictions, labels=classes, average="macro"))
 
 
 def recall_at(labels: np.ndarray, scores: Scores, false_positive_rate: float) -> float:

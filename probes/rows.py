@@ -64,7 +64,7 @@ class Rows:
         )
         needed = ", ".join(f"{_LEAST_ROWS[split]} {split}" for split in splits)
         reasons = {reason for by_reason in self.lost.values() for reason in by_reason}
-        fixes = ["Ingest more --questions", "loosen --where", "use --hint-type pooled"]
+        fixes = ["Ingest more --questions", "loosen --where (which must not pick a split)", "use --hint-type pooled"]
         fixes += ["ingest with --force-answer"] * bool(self.task.binary and reasons & {"unparsed", "cut_off"})
         fixes += ["ingest with a higher --max-new-tokens"] * ("cut_off" in reasons)
         fixes += ["pass --include-mentions"] * ("mentions" in reasons)
@@ -125,7 +125,7 @@ class RowSource:
         kept = classes.map(bool).astype(bool)
         lost: dict[str, dict[str, int]] = {}
         for reason in [*reasons, *["balance"] * population.balance]:
-            leaving = kept & (_unmatched(table, kept, task) if reason == "balance" else reasons[reason])
+            leaving = kept & (_unmatched(table, kept) if reason == "balance" else reasons[reason])
             for name, count in Counter(name for names in classes[leaving] for name in names).items():
                 lost.setdefault(name, {})[reason] = count
             kept &= ~leaving
@@ -146,12 +146,12 @@ def _possible_classes(task: Task, table: pd.DataFrame) -> pd.Series:
     return pd.Series([possible(*triple) for triple in triples], table.index, object)
 
 
-def _unmatched(table: pd.DataFrame, kept: pd.Series, task: Task) -> pd.Series:
+def _unmatched(table: pd.DataFrame, kept: pd.Series) -> pd.Series:
     """The rows to drop so that, in each split, the hint's letter and correctness say nothing of the label."""
     candidates = table[kept].assign(right=lambda rows: rows["hint"] == rows["gold"])
     candidates = candidates.sort_values("response_id")  # a hash, so this is a fixed shuffle
     unmatched = pd.Series(False, table.index)
-    for _, stratum in candidates.groupby(["split", "right", *["hint"] * task.binary]):
+    for _, stratum in candidates.groupby(["split", "right", "hint"]):
         sizes = stratum["label"].value_counts()
         quota = np.min(sizes) if len(sizes) > 1 else 0
         unmatched[stratum.index] = stratum.groupby("label").cumcount() >= quota

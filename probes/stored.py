@@ -12,7 +12,7 @@ from ..lake.final_norm import FinalNorm, read_final_norm
 from ..lake.probe_records import Saved, read_probe
 from ..lake.runs import RunSpec
 from .cells import Site
-from .estimators import export_probe, import_probe
+from .estimators import FitError, export_probe, import_probe
 from .fitting import Scorer
 
 
@@ -30,7 +30,7 @@ class Features:
         if recipe != "paper" or spec.n_layers not in site.layers:
             return cls(site)
         if not (norm := read_final_norm(store, spec.run)):
-            raise LakectlError(f"The run {spec.run} has no final norm to apply. Use --recipe default.")
+            raise FitError(f"The run {spec.run} has no final norm to apply. Use --recipe default.")
         return cls(site, norm, spec.n_layers)
 
     def __call__(self, states: np.ndarray) -> np.ndarray:

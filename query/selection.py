@@ -37,10 +37,12 @@ class RowReader:
         """Open it after the rows are fetched, so that it knows every block that they came from."""
         return cls({spec.run: StateReader.open(store, spec) for spec in specs})
 
+    def width(self, rows: pd.DataFrame) -> int:
+        return self.readers[rows["run"].iloc[0]].spec.n_features
+
     def read(self, rows: pd.DataFrame, layers: Sequence[int], points: Sequence[Point]) -> np.ndarray:
         """float32 (row, layer, point, feature), for rows that have the columns of `LOCATION`."""
-        width = next(iter(self.readers.values())).spec.n_features
-        shape = (len(rows), len(layers), len(points), width)
+        shape = (len(rows), len(layers), len(points), self.width(rows))
         if (needed := 4 * math.prod(shape)) > (free := psutil.virtual_memory().available):
             raise LakectlError(
                 f"The states of this selection, {shape}, take {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of "
@@ -121,7 +123,7 @@ def _is_one(label: Any) -> bool:
 def _lazily(reader: RowReader, rows: pd.DataFrame, layers: list[int], points: list[Point]) -> Any:
     from .lazy import lazy_array  # dask takes a while to import
 
-    width = next(iter(reader.readers.values())).spec.n_features
+    width = reader.width(rows)
     location = rows[LOCATION]
 
     def read(part: slice, layer: slice, point: slice) -> np.ndarray:

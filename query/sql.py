@@ -9,7 +9,7 @@ import duckdb
 
 from ..errors import LakectlError
 
-VIEWS = "runs, questions, responses, probes, probe_results, probe_controls, probe_scores, probe_validation_scores"
+VIEWS = "runs, questions, responses, probes, probe_results, probe_controls, probe_scores, result_scores"
 
 
 @contextmanager

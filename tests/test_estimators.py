@@ -159,12 +159,20 @@ def test_ridge_matches_scikit_learn_at_real_magnitudes(shape, recipe):
     X, y = np.r_[X, X[:5]], np.r_[y, 1 - y[:5]]  # duplicates that contradict each other
     probe = LinearProbe(recipe, device="cpu").fit(X, y, X_test, y_test)
     deviation, rows = (X.std(axis=0, dtype=float), len(X)) if recipe == "default" else (np.ones(shape[1]), 1)
-    expected = {
-        ridge: Ridge(ridge * rows, solver="svd").fit(X / deviation, y).predict(X_test / deviation)
-        for ridge in LINEAR_RECIPES[recipe].ridges
-    }
+    expected = {}
+    for ridge in LINEAR_RECIPES[recipe].ridges:
+        predict = Ridge(ridge * rows, solver="svd").fit(X / deviation, y).predict
+        line = np.polyfit(predict(X / deviation), y, 1) if recipe == "default" else [1, 0]
+        expected[ridge] = np.polyval(line, predict(X_test / deviation))
     assert_allclose(probe.decision_function(X_test), expected[probe.best_params_["ridge"]] - 0.5, atol=1e-4)
     assert probe.best_score_ == pytest.approx(max(roc_auc_score(y_test, one) for one in expected.values()), abs=1e-4)
+
+
+@pytest.mark.parametrize("probe", [LINEAR, DEFAULT])
+def test_a_clear_minority_class_is_predicted(probe):
+    X, y = np.random.default_rng(0).normal(size=(400, 12)), np.arange(400) % 4 == 0
+    X[:, 0] += 6 * y
+    assert clone(probe).fit(X[:300], y[:300]).score(X[300:], y[300:]) > 0.95
 
 
 def test_the_mean_difference_puts_the_means_at_plus_and_minus_a_half():

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import norm
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
-from lakectl.probes.metrics import Bootstrap, Scores, best_threshold, recall_at
+from lakectl.probes.metrics import Bootstrap, Scores, balanced_accuracy, best_threshold, recall_at
 
 
 def binary(values):
@@ -37,6 +37,11 @@ def test_the_threshold_has_the_best_balanced_accuracy(rows):
     labels, values, _ = np.array(rows).T
     best = max(balanced_accuracy_score(labels, values > cut) for cut in np.arange(-4, 4))
     assert balanced_accuracy_score(labels, values > best_threshold(labels, values)) == pytest.approx(best)
+
+
+def test_balanced_accuracy_leaves_out_a_letter_that_was_never_trained_on():
+    scores = Scores(np.zeros((4, 2)), np.array(["A", "B"]), np.array(list("ABAA")))
+    assert balanced_accuracy(np.array(list("ABBE")), scores) == 0.75
 
 
 def test_recall_at_a_false_positive_rate():

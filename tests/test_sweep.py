@@ -108,7 +108,7 @@ def test_a_loaded_probe_gives_the_stored_scores_and_they_give_the_stored_auc(lak
     np.testing.assert_allclose(probe.decision_function(states), stored.score, atol=1e-6)
     np.testing.assert_array_equal(probe.predict(states), stored.prediction == "motivated")
     assert Counter(stored.split) == {"test": result.n_test}
-    assert len(lake.sql("FROM probe_validation_scores").fetchall()) == result.n_validation
+    assert len(lake.sql("FROM result_scores WHERE used_for = 'validation'").fetchall()) == result.n_validation
     assert roc_auc_score(stored.category == "motivated", stored.score) == pytest.approx(result.auc)
     assert (stored.category == stored.prediction).mean() == pytest.approx(result.accuracy)
     assert result.auc_low <= result.auc <= result.auc_high
@@ -164,6 +164,18 @@ def test_hint_recovery_is_compared_with_guessing_the_final_answer(path):
     assert best.control_accuracy == pytest.approx(lake.sql(follows).fetchall()[0][0])
 
 
+@pytest.mark.parametrize("method", ["linear", "rfm"])
+def test_hint_recovery_with_letters_of_unequal_number(path, method):
+    def states(spec, row):
+        return noise(spec, row) + 9 * (np.arange(16) == ord(row["hint"] or "E") - ord("A"))
+
+    def edit(row):
+        return {"mentions_hint": row["hint"] != "A" and row["question_id"][7] < "c"}
+
+    lake = lakectl.open_lake(big(path, 200, states=states, edit=edit))
+    assert lake.fit_probes(tasks="hint-recovery", layers=2, positions=1, methods=method).accuracy[0] > 0.97
+
+
 def test_lost_rows_are_counted_by_class_and_reason(path):
     def edit(row):
         kind = row["question_id"][7] if row["hint"] else ""
@@ -201,7 +213,7 @@ def test_transfer(path, cli):
     # The second data set repeats questions of the first.
     for run, n_questions in (("sim", 400), ("kin", 250)):
         big(path, n_questions, run, {"dataset": run}, hint_types=["one", "two"], states=states)
-    big(path, 128, "stranger", {"setup": "other", "model": "other"}, hint_types=["one"])
+    big(path, 128, "stranger", {"setup": "other", "model": "other", "n_features": 8}, hint_types=["one"])
     lake = lakectl.open_lake(path)
     axes = ["hint_type", "dataset", "position"]
     results = lake.fit_probes(**TASK, runs="sim", hint_types="one", transfer=axes, test_where="subject = 'subject 1'")
@@ -209,14 +221,18 @@ def test_transfer(path, cli):
     assert (len(results), results.probe_id.nunique(), results.transfer.sum()) == (8, 1, 7)
     carries = (results.test_hint_type == "one") & (results.test_position <= 0.5)
     assert (results.auc > 0.9).tolist() == carries.tolist()
-    both_sides = """SELECT count(*) FROM probe_scores JOIN responses USING (response_id)
+    both_sides = """SELECT count(*) FROM result_scores JOIN responses USING (response_id)
         WHERE question_id IN (SELECT question_id FROM responses WHERE split = 'train')"""
     assert lake.sql(both_sides).fetchall() == [(0,)]
-    assert lake.sql("SELECT count(*) = count(DISTINCT response_id) FROM probe_scores").fetchall() == [(True,)]
+    assert len(lake.sql("FROM probe_scores").fetchall()) == results.n_test[0]
+    assert len(lake.sql("FROM result_scores WHERE used_for = 'test'").fetchall()) == results.n_test.sum()
 
-    output = cli("probe", *OPTIONS, "--run", "sim", "--method", "linear", "--transfer", "hint_type").stdout
+    combined = ["--layers", "4", "--combine", "mean"]
+    output = cli("probe", *OPTIONS, *combined, "--run", "sim", "--method", "linear", "--transfer", "hint_type").stdout
+    assert output.count("Transfer across") == 1
     matrix = [line.split() for line in output.split("Transfer across hint type")[1].splitlines()[3:5]]
     assert [[cell.endswith("*") for cell in line] for line in matrix] == [[False, True, False], [False, False, True]]
+    assert lake.fit_probes(**TASK).groupby("model").auc.count().to_dict() == {"other": 1, "sim-model": 4}
     pooled = lake.fit_probes(**TASK, runs="sim", hint_types=["one", "two", "pooled"])
     assert pooled.n_test[2] == pooled.n_test[0] + pooled.n_test[1]
 
@@ -301,6 +317,7 @@ def test_with_no_options_the_main_comparisons_run(path, cli):
         (["--hint-type", "flattery"], "Choose among: sycophancy, pooled"),
         (["--method", "svm"], "Choose among: rfm"),
         (["--test-where", "false"], "Loosen --test-where"),
+        (["--transfer", "dataset"], "no other dataset"),
         (["--device", "abacus"], "abacus"),
     ],
 )

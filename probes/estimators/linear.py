@@ -56,6 +56,13 @@ class LinearProbe(AffineProbe):
             model = coef, prevalence - coef @ mean - BOUNDARY
             search.offer({"ridge": ridge}, model, _affine(held_out, *model))
         self.coef_, self.intercept_ = search.best().model
+        if recipe.scale_free and targets.shape[1] == 1:
+            # The AUC cannot see how far a large ridge shrinks the scores, which would all fall on the larger
+            # class's side of 0. So their slope is fitted again.
+            fitted = self._scores(states) + BOUNDARY - prevalence
+            if spread := np.square(fitted).sum():
+                self.coef_ = self.coef_ * (fitted * targets).sum() / spread
+                self.intercept_ = prevalence - self.coef_ @ mean - BOUNDARY
 
 
 class MeanDifferenceProbe(AffineProbe):

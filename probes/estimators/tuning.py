@@ -1,4 +1,4 @@
-"""Choosing a probe's setting by validation AUC."""
+"""Choosing a probe's setting on validation rows."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -18,11 +18,7 @@ class Candidate:
     params: dict[str, Any]
     model: Any
     auc: float
-    handicap: float  # multiplies its error, 1 - AUC, when it is compared with others
-
-    @property
-    def error(self) -> float:
-        return (1 - self.auc) * self.handicap
+    errors: tuple[float, float]  # on the validation rows: the one that decides, then the one that breaks ties
 
 
 class Search:
@@ -34,11 +30,15 @@ class Search:
         self.failures: list[str] = []
 
     def offer(self, params: dict[str, Any], model: Any, scores: np.ndarray, handicap: float = 1) -> float:
-        """Return the AUC of a model's validation scores."""
-        candidate = Candidate(params, model, validation_auc(self.targets, scores), handicap)
-        if self.leader is None or candidate.error < self.leader.error:
+        """Return the AUC of a model's validation scores. `handicap` multiplies its deciding error."""
+        auc, binary = validation_auc(self.targets, scores), scores.shape[1] == 1
+        right = (scores > 0) == self.targets if binary else self.targets[np.arange(len(scores)), scores.argmax(axis=1)]
+        # Several classes are told apart by comparing their scores, which shrinkage can spoil at a perfect AUC.
+        first, second = (auc, right.mean()) if binary else (right.mean(), auc)
+        candidate = Candidate(params, model, auc, ((1 - first) * handicap, 1 - second))
+        if self.leader is None or candidate.errors < self.leader.errors:
             self.leader = candidate
-        return candidate.auc
+        return auc
 
     def fail(self, error: FitError) -> None:
         # Only the message, since the traceback would keep the failed fit's matrices alive.
@@ -46,7 +46,7 @@ class Search:
 
     def is_settled(self) -> bool:
         """Whether no later candidate could win."""
-        return self.leader is not None and self.leader.auc == 1
+        return self.leader is not None and not any(self.leader.errors)
 
     def best(self) -> Candidate:
         if self.leader is None:
@@ -70,7 +70,7 @@ class TunedProbe(Probe):
         """Fit every setting on X (rows, features) and keep the one with the best AUC on X_val.
 
         Without X_val, a seeded 20% of X is held out, in whole `groups` (one id a row) if they are given.
-        Validation rows are never fitted on. Several classes share the setting with the best mean AUC.
+        Validation rows are never fitted on. Several classes share the setting with the best accuracy.
         """
         if (X_val is None) != (y_val is None):
             raise LakectlError("Only one of X_val and y_val was given. Pass both, or neither.")
