@@ -24,7 +24,7 @@ def choose_revision(store: Commits | None, options: IngestOptions) -> str | None
     """The same command must continue its run after a new commit on the hub, which may only edit a README."""
     earlier = [
         spec.revision
-        for spec in (read_specs(store) if store else {}).values()
+        for spec in read_specs(store).values()
         if "revision" in spec.unasked and spec.model == resolve_alias(str(options.model))
     ]
     return options.revision or min(earlier, default=None)
@@ -34,7 +34,7 @@ def choose_dtype(store: Commits | None, checkpoint: Checkpoint, options: IngestO
     """The same command on another kind of device must continue its run, not start one in another dtype."""
     earlier = {
         spec.settings["dtype"]
-        for spec in (read_specs(store) if store else {}).values()
+        for spec in read_specs(store).values()
         if "dtype" in spec.unasked
         and spec.revision == checkpoint.revision
         and spec.settings == _settings(checkpoint, options, spec.settings["dtype"])
@@ -51,7 +51,7 @@ def identify_run(
     dtype: str,
 ) -> RunSpec:
     settings = _settings(checkpoint, options, dtype)
-    specs = read_specs(store) if store else {}
+    specs = read_specs(store)
     # A setup's runs may be pooled, so they must agree on each hint's wording and on what a data set's name
     # means. Those are not in the hash, since both may grow; on a conflict the next variant is tried.
     conflicts: list[str] = []

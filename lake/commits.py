@@ -38,6 +38,9 @@ class Commits:
             self._manifests[kind, name] = self._read(f"commits/{kind}/{name}.json")
         return self._manifests[kind, name]
 
+    def manifests(self, kind: str, prefix: str) -> list[Manifest]:
+        return [self.manifest(kind, name) for name in self.names(kind, prefix)]
+
     def read_file(self, kind: str, name: str, path: str) -> bytes:
         """A whole file of a commit, checked against its manifest."""
         data = self.folder.read(path) if self.folder.exists(path) else b""

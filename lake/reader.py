@@ -26,10 +26,9 @@ class StateReader:
 
     @classmethod
     def open(cls, store: Commits, spec: RunSpec) -> "StateReader":
-        manifests = [store.manifest("block", name) for name in store.names("block", f"{spec.run}.")]
         shards = {
             path: (manifest["files"][path]["size"], checksum)
-            for manifest in manifests
+            for manifest in store.manifests("block", f"{spec.run}.")
             for path, checksum in manifest["details"]["index_checksums"].items()
         }
         return cls(store.folder, spec, shards)

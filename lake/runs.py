@@ -99,14 +99,17 @@ class Plan:
         ]
 
 
-def read_specs(store: Commits) -> dict[str, RunSpec]:
+def read_specs(store: Commits | None) -> dict[str, RunSpec]:
+    """A lake that is not created yet has no runs."""
+    if not store:
+        return {}
     return {run: RunSpec(**store.manifest("run", run)["details"]) for run in store.names("run")}
 
 
 def read_plan(store: Commits, spec: RunSpec) -> Plan:
     plan = Plan()
-    for name in store.names("plan", f"{spec.run}."):
-        plan = plan.extended(store.manifest("plan", name)["details"], spec.block_size)
+    for manifest in store.manifests("plan", f"{spec.run}."):
+        plan = plan.extended(manifest["details"], spec.block_size)
     return plan
 
 
@@ -117,12 +120,12 @@ def block_prefix(run: str, block: int) -> str:
 def committed_hint_types(store: Commits, run: str) -> dict[int, set[str]]:
     """The hint types that each block already holds."""
     done: dict[int, set[str]] = {}
-    for name in store.names("block", f"{run}."):
-        details = store.manifest("block", name)["details"]
+    for manifest in store.manifests("block", f"{run}."):
+        details = manifest["details"]
         done.setdefault(details["block"], set()).update(details["hint_types"])
     return done
 
 
 def stored_bytes(store: Commits, run: str) -> int:
-    manifests = (store.manifest("block", name) for name in store.names("block", f"{run}."))
+    manifests = store.manifests("block", f"{run}.")
     return sum(entry["size"] for manifest in manifests for entry in manifest["files"].values())

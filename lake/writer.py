@@ -63,7 +63,7 @@ class RunWriter:
         """Commit all replies of some hint types to a block's questions, but for types that it already holds."""
         prefix = block_prefix(self.spec.run, block)
         while True:
-            earlier = [self.store.manifest("block", name) for name in self.store.names("block", prefix)]
+            earlier = self.store.manifests("block", prefix)
             done = {hint_type for manifest in earlier for hint_type in manifest["details"]["hint_types"]}
             responses = [response for response in responses if response.row["hint_type"] not in done]
             if not responses:

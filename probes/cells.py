@@ -77,6 +77,12 @@ def plan_cells(specs: Mapping[str, RunSpec], source: RowSource, options: SweepOp
             )
             cells += [Cell(sample, method, options.recipe, transfers) for method in options.methods or _DEFAULT_METHODS]
 
+    _check_request(cells, runs, source, options)
+    return cells
+
+
+def _check_request(cells: list[Cell], runs: list[RunSpec], source: RowSource, options: SweepOptions) -> None:
+    """No part of a request is dropped in silence."""
     available = sorted({name for spec in runs for name in source.hint_types(spec.run, options.where)})
     if not available:
         raise LakectlError(
@@ -101,7 +107,6 @@ def plan_cells(specs: Mapping[str, RunSpec], source: RowSource, options: SweepOp
         raise LakectlError(
             f"No other hinted reply of the same model and settings matches {unused[0]}. Loosen --test-where."
         )
-    return cells
 
 
 def _sites(spec: RunSpec, task: Task, source: RowSource, options: SweepOptions) -> list[Site]:

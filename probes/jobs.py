@@ -37,13 +37,11 @@ class Job:
         self.rows, self.problem = _examine(cell.sample, specs, source, "train", "validation", "test")
         self.cell_id = digest(_request(cell.sample), cell.method, cell.recipe)
         # The rows are in the ids, so a lake that has grown is fitted again, and one that has not is skipped.
-        self.probe_id = digest(
-            self.cell_id, _METHOD_VERSION, self.rows.fingerprint("train", "validation"), self.problem
-        )
+        self.probe_id = digest(self.cell_id, _METHOD_VERSION, self.rows.training_fingerprint, self.problem)
         self.tests = []
         for sample in [cell.sample, *(() if self.problem else cell.transfers)]:
             rows, problem = _examine(sample, specs, source, "test")
-            result_id = digest(self.probe_id, _request(sample), rows.fingerprint("test"))
+            result_id = digest(self.probe_id, _request(sample), rows.test_fingerprint)
             self.tests.append(Test(result_id, sample, rows, self.problem or problem))
 
     def run(

@@ -51,8 +51,15 @@ class Rows:
             return {MOTIVATED: found[1], self.task.negative_class: found[0]}
         return dict(sorted(found.items()))
 
-    @functools.cache  # noqa: B019 (rows last as long as their sweep)
-    def fingerprint(self, *splits: str) -> str:
+    @functools.cached_property
+    def training_fingerprint(self) -> str:
+        return self._fingerprint("train", "validation")
+
+    @functools.cached_property
+    def test_fingerprint(self) -> str:
+        return self._fingerprint("test")
+
+    def _fingerprint(self, *splits: str) -> str:
         return digest([self.splits[split][["response_id", "label"]].to_numpy().tolist() for split in splits])
 
     def check(self, *splits: str) -> None:

@@ -13,6 +13,7 @@ from ..lake.probe_records import Saved, read_probe
 from ..lake.runs import RunSpec
 from .cells import Site
 from .estimators import FitError, export_probe, import_probe
+from .estimators.inputs import from_torch
 from .fitting import Scorer
 
 
@@ -99,7 +100,7 @@ class StoredProbe:
                         "or pass the states' `.values` to score them all the same."
                     )
             X = X.transpose(..., *(name for name in ("layer", "position", "feature") if name in X.dims))
-        states = np.asarray(X.float().numpy(force=True) if hasattr(X, "detach") else X, np.float32)
+        states = np.asarray(from_torch(X), np.float32)
         shape = (len(self.layers), len(self.positions), self.n_features)
         if states.ndim < 2 or np.prod(states.shape[1:]) != np.prod(shape):
             raise LakectlError(

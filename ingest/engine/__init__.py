@@ -18,7 +18,7 @@ __all__ = ["Engine", "Readout", "Reply", "Request", "start_engine"]
 logger = logging.getLogger(__name__)
 
 _PAGE_SIZE = 64
-# The most sequences at once, and the most prompt tokens in a step. Past these, throughput no longer rises.
+# The most sequences at once, and the most prompt tokens in a step. Those for GPUs are not measured.
 _LIMITS = {"cpu": (256, 1024), "mps": (256, 2048), "cuda": (512, 4096)}
 
 
