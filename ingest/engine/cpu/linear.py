@@ -1,7 +1,8 @@
-"""Linear layers in bfloat16, for processors with AVX-512 BF16.
+"""Linear layers whose weights are bfloat16, for x86 processors.
 
 A step of decoding has few rows, so a library's product waits for each weight and then works on it. This one fetches the
-next weights while it multiplies the last.
+next weights while it multiplies the last. A processor without bfloat16 runs a model in float32. Most checkpoints hold
+bfloat16, so their weights are kept at that size and widened in the registers, which loses nothing.
 """
 
 from typing import Any
@@ -14,14 +15,23 @@ from torch.nn import functional
 
 from . import vectors as v
 from .threads import launch, parallel, serial
+from .tiles import PANEL, TILE_ROWS, add_in_pairs, add_widened, get, put
 from .vectors import LANES, as_array
 
-# Processors with AMX are better served by oneDNN, which uses it.
-IS_SUPPORTED = "+avx512bf16" in v.FEATURES and "+amx-bf16" not in v.FEATURES
+_WIDENS = "+avx512bf16" not in v.FEATURES
+DTYPE = torch.float32 if _WIDENS else torch.bfloat16  # of the inputs and the outputs
+# The kernels are shaped for the registers of AVX2 and of AVX-512 BF16. With AMX, oneDNN is faster.
+IS_SUPPORTED = "+avx2" in v.FEATURES and ("+avx512f" if _WIDENS else "+amx-bf16") not in v.FEATURES
 
-# The sums of 6 rows and 64 outputs fill 24 of the 32 registers.
-_TILE_ROWS, _PANEL = 6, 2 * LANES
+_add_tiles = add_widened if _WIDENS else add_in_pairs
 _MOST_PAIRS = 768  # of a panel at a time, so that these and the next fit in the second-level cache
+
+
+def can_pack(weight: torch.Tensor) -> bool:
+    """Whether this processor has a kernel for it, and bfloat16 holds each of its values exactly."""
+    if not IS_SUPPORTED or weight.dtype != DTYPE:
+        return False
+    return not _WIDENS or not np.bitwise_or.reduce(_words(weight).view(np.uint32), axis=None) & 0xFFFF
 
 
 class PanelLinear(nn.Module):
@@ -31,31 +41,31 @@ class PanelLinear(nn.Module):
         super().__init__()
         self.in_features, self.out_features, self._is_gated = linear.in_features, linear.out_features, gate is not None
         parts = [linear] if gate is None else [gate, linear]
-        width = _PANEL // len(parts)
+        width = PANEL // len(parts)
         n_panels = -(-self.out_features // width)
-        self.weight = linear.weight.new_empty(n_panels, self.in_features // 2, 2 * _PANEL)
-        self._panels = _pairs(self.weight)  # (panel, pair of inputs, output)
+        # Some models cast their states to the dtype of a layer's weight, so these bits go under the model's.
+        self.weight = linear.weight.new_empty(n_panels, self.in_features // 2, 4 * PANEL // DTYPE.itemsize)
+        self._panels = _words(self.weight)  # (panel, pair of inputs, output)
         biases = torch.zeros(n_panels, len(parts), width, device="cpu")
         for number, part in enumerate(parts):
-            launch(
-                _pack, self._panels.view(np.int32), _pairs(part.weight.detach()).view(np.int32), number * width, width
-            )
+            pairs = _words(part.weight).view(np.int64 if _WIDENS else np.int32)
+            launch(_pack, self._panels.view(np.int32), pairs, number * width, width)
             if part.bias is not None:
                 biases[:, number] = functional.pad(part.bias, (0, -self.out_features % width)).view(-1, width)
         self._biases = biases.detach().flatten(1).numpy()
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        if hidden.dtype != torch.bfloat16 or hidden.shape[-1] != self.in_features:  # the kernel checks nothing
-            raise RuntimeError(f"A layer for {self.in_features} bfloat16 inputs got {hidden.shape[-1]} {hidden.dtype}.")
-        rows = _pairs(hidden.reshape(-1, self.in_features))
+        if hidden.dtype != DTYPE or hidden.shape[-1] != self.in_features:  # the kernel checks nothing
+            raise RuntimeError(f"A layer for {self.in_features} {DTYPE} inputs got {hidden.shape[-1]} {hidden.dtype}.")
+        rows = _words(hidden.reshape(-1, self.in_features))
         out = hidden.new_empty(len(rows), self.out_features)
         if len(rows):
             launch(_multiply, as_array(out), rows, self._panels, self._biases, self._is_gated)
         return out.view(*hidden.shape[:-1], self.out_features)
 
 
-def _pairs(matrix: torch.Tensor) -> np.ndarray:
-    """Two neighbouring bfloat16 as the bits of one float32."""
+def _words(matrix: torch.Tensor) -> np.ndarray:
+    """As float32, each of which holds the bits of two neighbours if they are bfloat16."""
     return as_array(matrix.contiguous()).view(np.float32)
 
 
@@ -66,9 +76,10 @@ def _pack(_: int, panels: Any, weight: Any, first: int, width: int) -> None:
         for block in range(0, panels.shape[1], 16):
             for output in range(width):
                 for pair in range(block, min(block + 16, panels.shape[1])):
-                    panels[panel, pair, first + output] = (
-                        weight[panel * width + output, pair] if output < n_outputs else 0
-                    )
+                    bits = weight[panel * width + output, pair] if output < n_outputs else 0
+                    if _WIDENS:  # a bfloat16 is the upper half of a float32
+                        bits = (bits >> 16 & 0xFFFF) | (bits >> 48 << 16)
+                    panels[panel, pair, first + output] = bits
 
 
 @parallel
@@ -81,67 +92,22 @@ def _multiply(n_threads: int, out: Any, rows: Any, panels: Any, biases: Any, is_
 def _run_jobs(thread: int, n_threads: int, out: Any, rows: Any, panels: Any, biases: Any, is_gated: bool) -> None:
     """A job is one tile of rows on one panel, and each thread takes an equal run of them."""
     n_panels, n_pairs, _ = panels.shape
-    n_tiles = -(-len(rows) // _TILE_ROWS)
+    n_tiles = -(-len(rows) // TILE_ROWS)
     first_job, stop_job = thread * n_panels * n_tiles // n_threads, (thread + 1) * n_panels * n_tiles // n_threads
     depth = -(-n_pairs // -(-n_pairs // _MOST_PAIRS))
-    sums = np.empty((n_tiles * _TILE_ROWS, _PANEL), np.float32)
+    sums = np.empty((n_tiles * TILE_ROWS, PANEL), np.float32)
     for panel in range(first_job // n_tiles, -(-stop_job // n_tiles)):
         first_tile, stop_tile = max(0, first_job - panel * n_tiles), min(n_tiles, stop_job - panel * n_tiles)
-        for row in range(first_tile * _TILE_ROWS, stop_tile * _TILE_ROWS):
-            _put(sums, row, _get(biases, panel))
-        # The weights that come next lie right behind these. Each tile fetches its share of them, this many at a step.
-        pace = min(16, -(-_PANEL // max(1, stop_tile - first_tile)))
+        for row in range(first_tile * TILE_ROWS, stop_tile * TILE_ROWS):
+            put(sums, row, get(biases, panel))
         for first in range(0, n_pairs, depth):
-            stop = min(first + depth, n_pairs)
-            for tile in range(first_tile, stop_tile):
-                ahead = (tile - first_tile) * (stop - first) * pace
-                _add_tile(sums, rows, tile * _TILE_ROWS, panels, panel, first, stop, ahead, pace)
-        for row in range(first_tile * _TILE_ROWS, min(len(rows), stop_tile * _TILE_ROWS)):
-            left, right = _get(sums, row)
-            at = panel * (LANES if is_gated else _PANEL)
+            _add_tiles(sums, rows, range(first_tile, stop_tile), panels[panel, first : first + depth], first)
+        for row in range(first_tile * TILE_ROWS, min(len(rows), stop_tile * TILE_ROWS)):
+            left, right = get(sums, row)
+            at = panel * (LANES if is_gated else PANEL)
             if is_gated:
                 gate = v.divide(left, v.add(v.exp2(v.multiply(left, -v.LOG2_E)), 1))
                 v.store(out, (row, at), out.shape[1] - at, v.multiply(gate, right))
             else:
                 v.store(out, (row, at), out.shape[1] - at, left)
                 v.store(out, (row, at + LANES), out.shape[1] - at - LANES, right)
-
-
-@serial
-def _add_tile(
-    sums: Any, rows: Any, row: int, panels: Any, panel: int, first: int, stop: int, ahead: int, pace: int
-) -> None:
-    last = len(rows) - 1  # rows past the end repeat it
-    a, b, c = _get(sums, row), _get(sums, row + 1), _get(sums, row + 2)
-    d, e, f = _get(sums, row + 3), _get(sums, row + 4), _get(sums, row + 5)
-    for pair in range(first, stop):
-        v.prefetch(panels, (panel, stop, ahead + (pair - first) * pace))
-        weights = v.load(panels, (panel, pair, 0), LANES), v.load(panels, (panel, pair, LANES), LANES)
-        a = _add(a, v.broadcast(rows, (row, pair)), weights)
-        b = _add(b, v.broadcast(rows, (min(row + 1, last), pair)), weights)
-        c = _add(c, v.broadcast(rows, (min(row + 2, last), pair)), weights)
-        d = _add(d, v.broadcast(rows, (min(row + 3, last), pair)), weights)
-        e = _add(e, v.broadcast(rows, (min(row + 4, last), pair)), weights)
-        f = _add(f, v.broadcast(rows, (min(row + 5, last), pair)), weights)
-    _put(sums, row, a)
-    _put(sums, row + 1, b)
-    _put(sums, row + 2, c)
-    _put(sums, row + 3, d)
-    _put(sums, row + 4, e)
-    _put(sums, row + 5, f)
-
-
-@serial
-def _add(sums: Any, inputs: Any, weights: Any) -> Any:
-    return v.dot_pairs(inputs, weights[0], sums[0]), v.dot_pairs(inputs, weights[1], sums[1])
-
-
-@serial
-def _get(sums: Any, row: int) -> Any:
-    return v.load(sums, (row, 0), LANES), v.load(sums, (row, LANES), LANES)
-
-
-@serial
-def _put(sums: Any, row: int, halves: Any) -> None:
-    v.store(sums, (row, 0), LANES, halves[0])
-    v.store(sums, (row, LANES), LANES, halves[1])

@@ -35,17 +35,17 @@ def packed(module: Any) -> nn.Module | None:
 def _packer_of(module: Any) -> Callable[..., nn.Module] | None:
     if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter or is_hooked(module):
         return None
-    return _packer(module.weight.dtype) if module.weight.is_cpu and module.in_features % 2 == 0 else None
+    weight = module.weight
+    return _packer(weight.dtype, linear.can_pack(weight)) if weight.is_cpu and module.in_features % 2 == 0 else None
 
 
 @functools.cache
-def _packer(dtype: torch.dtype) -> Callable[..., nn.Module] | None:
+def _packer(dtype: torch.dtype, has_own: bool) -> Callable[..., nn.Module] | None:
     """The fastest kind of layer that works here. oneDNN's operators are private to torch, and not in every build."""
     with torch.random.fork_rng(devices=[]):
-        up, gate = (nn.Linear(40, 72, dtype=dtype, device="cpu") for _ in range(2))
+        up, gate = (nn.Linear(40, 72, dtype=torch.bfloat16, device="cpu").to(dtype) for _ in range(2))
         hidden = torch.randn(7, 40, dtype=dtype, device="cpu")
     expected = torch.cat([up(hidden), functional.silu(gate(hidden)) * up(hidden)])
-    has_own = dtype == torch.bfloat16 and linear.IS_SUPPORTED
     for pack in [linear.PanelLinear, PackedLinear] if has_own else [PackedLinear]:
         try:
             found = torch.cat([pack(up)(hidden), pack(up, gate)(hidden)])

@@ -203,6 +203,15 @@ def _dot_pairs(builder: Any, one: Any, other: Any, addend: Any) -> Any:
     return builder.shuffle_vector(*halves, _INTS(list(range(32))))
 
 
+def _first_of_pairs(builder: Any, pairs: Any) -> Any:
+    """Each lane holds a pair of bfloat16, the first in its lower bits."""
+    return builder.bitcast(builder.shl(builder.bitcast(pairs, _INTS), _INTS(16)), _FLOATS)
+
+
+def _second_of_pairs(builder: Any, pairs: Any) -> Any:
+    return builder.bitcast(builder.and_(builder.bitcast(pairs, _INTS), _INTS(-1 << 16)), _FLOATS)
+
+
 def _total(builder: Any, vector: Any) -> Any:
     name = f"llvm.vector.reduce.fadd.v{LANES}f32"
     return _call(builder, name, ir.FloatType(), ir.FloatType()(0), vector, fastmath=("reassoc",))
@@ -214,6 +223,8 @@ def _largest(builder: Any, vector: Any) -> Any:
 
 fill = _unary(lambda _, number: number)
 exp2 = _unary(_exp2)
+first_of_pairs = _unary(_first_of_pairs)
+second_of_pairs = _unary(_second_of_pairs)
 total = _unary(_total, types.float32)
 largest = _unary(_largest, types.float32)
 add = _binary(ir.IRBuilder.fadd)

@@ -18,7 +18,7 @@ def assert_rounded_once(found, exact):
     assert torch.allclose(found.double(), exact, rtol=torch.finfo(found.dtype).eps / 2, atol=1e-5)
 
 
-@pytest.mark.skipif(not linear.IS_SUPPORTED, reason="this processor has no AVX-512 BF16, or has AMX")
+@pytest.mark.skipif(not linear.IS_SUPPORTED, reason="we have no linear kernel for this processor")
 @settings(max_examples=40)
 @given(
     n_rows=st.sampled_from([0, 1, 5, 6, 7, 50]),
@@ -32,8 +32,8 @@ def test_a_linear_layer_of_any_shape_on_any_number_of_threads(
     n_rows, n_inputs, n_outputs, has_bias, is_gated, n_threads
 ):
     torch.manual_seed(0)
-    up, gate = (nn.Linear(n_inputs, n_outputs, has_bias, dtype=torch.bfloat16) for _ in range(2))
-    hidden = torch.randn(n_inputs, 1, n_rows).bfloat16().permute(1, 2, 0)
+    up, gate = (nn.Linear(n_inputs, n_outputs, has_bias, dtype=torch.bfloat16).to(linear.DTYPE) for _ in range(2))
+    hidden = torch.randn(n_inputs, 1, n_rows).to(linear.DTYPE).permute(1, 2, 0)
     with pytest.MonkeyPatch.context() as patch:  # the shares of more threads than there are cores run in turn
         patch.setattr(linear, "launch", lambda kernel, *arguments: kernel(n_threads, *arguments))
         found = linear.PanelLinear(up, gate if is_gated else None)(hidden)
@@ -49,6 +49,13 @@ def test_the_norm(dtype, width):
     exact, scale = states.double(), torch.randn(width)
     normed = exact / (exact.square().mean(-1, keepdim=True) + 0.01).sqrt() * scale
     assert_rounded_once(norm.Norm(scale, 0.01, less_one=False)(states), normed)
+
+
+def test_a_float32_weight_that_bfloat16_cannot_hold_keeps_every_bit():
+    layer = nn.Linear(8, 8, bias=False, dtype=torch.bfloat16).float()
+    with torch.inference_mode():
+        layer.weight[7, 6] = 1 + 2**-23
+        assert torch.equal((packing.packed(layer) or layer)(torch.eye(8)), layer.weight.T)
 
 
 def test_without_torchs_private_operators_the_stock_layers_stay(monkeypatch):
