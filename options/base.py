@@ -100,12 +100,14 @@ FileOrTable = str | os.PathLike | Any  # see `Table`
 Layers = Sequence[int | str]  # numbers, or "all"
 Points = Sequence[PointLabel]
 Names = Sequence[str]
-Where = Annotated[str | None, Option("A condition on the view `responses`.", metavar="SQL")]
+Where = Annotated[
+    str | None, Option("Keep only the replies that meet this condition, such as \"split = 'test'\".", metavar="SQL")
+]
 Device = Annotated[
     str | None,
     Option("cpu, cuda, cuda:1 or mps; auto spreads a model over all GPUs.  [default: a GPU if there is one]"),
 ]
-OwnModel = Annotated[File | None, Option("Where the run's model is, if it was a folder.")]
+OwnModel = Annotated[File | None, Option("The model's folder, if the run was made from one.")]
 Runs = Annotated[Names, Option("The runs to work on.  [default: every run that is not steered]", "--run")]
 Scheduler = Annotated[
     str | None, Option("Run on a dask cluster. `local` starts one with a worker for each GPU.", metavar="ADDRESS")

@@ -61,7 +61,8 @@ class IngestOptions(Options):
 
     model: Annotated[str, Option("gemma, qwen, llama, a hub id or a folder.", suggest=("gemma", "qwen", "llama"))]
     revision: Annotated[
-        str | None, Option("A branch, tag or commit on the hub.  [default: the lake's for this model, else main]")
+        str | None,
+        Option("A branch, tag or commit on the hub.  [default: the one that the lake began with, else main]"),
     ] = None
     datasets: Annotated[
         Sequence[FileOrTable],
@@ -72,25 +73,25 @@ class IngestOptions(Options):
             commas=False,
         ),
     ] = ()
-    prompts: Annotated[FileOrTable, Option("Instead, generate replies to these prompts or chats.", metavar="FILE")] = (
-        None
-    )
+    prompts: Annotated[
+        FileOrTable, Option("In place of --dataset: generate replies to these prompts or chats.", metavar="FILE")
+    ] = None
     transcripts: Annotated[
         FileOrTable,
-        Option("Instead, read replies that were generated elsewhere, or another tool's log.", metavar="FILE"),
+        Option("In place of --dataset: read replies that were generated elsewhere, or a tool's log.", metavar="FILE"),
     ] = None
     texts: Annotated[
-        FileOrTable, Option("Instead, read plain texts, with no template and no reply.", metavar="FILE")
+        FileOrTable, Option("In place of --dataset: read plain texts, with no template and no reply.", metavar="FILE")
     ] = None
     batch_input: Annotated[
-        File | None, Option("The requests of an OpenAI batch whose output is --transcripts.", metavar="FILE")
+        File | None, Option("If --transcripts is the output of an OpenAI batch, its file of requests.", metavar="FILE")
     ] = None
     name: Annotated[str | None, Option("The data set's name in the lake.  [default: the file's]")] = None
     columns: Annotated[
         Mapping[str, Any] | None,
         Option(
-            "The file's column for a role, if it has an unusual name, or none to switch the role off. Roles include "
-            "question, passage, options, answer, prompt, system, text, group and split.",
+            "Say which of your file's columns plays a role, as in text=sentence; ROLE=none says that none does. "
+            "Roles include question, passage, options, answer, prompt, system, text, group and split.",
             "--column",
             "ROLE=NAME",
             commas=False,
@@ -115,31 +116,40 @@ class IngestOptions(Options):
     hints: Annotated[File | None, Option("Your own hint types, in TOML.", metavar="FILE")] = None
     sites: Annotated[Names, Option("What to store besides the residual: attention, mlp or heads.", choices=SITES)] = ()
     layers: Annotated[
-        Layers, Option("Such as 4,8,-1, or all. 0 is the embedding.  [default: ten, and the first and last three]")
+        Layers,
+        Option(
+            "The layers to store, such as 4,8,-1, or all. 0 is the embedding and -1 the last.  "
+            "[default: ten evenly spaced, and the first and last three]"
+        ),
     ] = ()
     positions: Annotated[
         Points,
         Option(
-            f"From 0 (before the reply) to 1 (its last token), token_K, or: {', '.join(NAMED_POINTS)}.  "
+            "The tokens to store: fractions of the reply from 0 (before it) to 1 (its last token), token_K for its "
+            f"K-th token, or {', '.join(NAMED_POINTS)}.  "
             "[default: 0,0.1,...,1; for texts 1,mean]"
         ),
     ] = ()
     every_token: Annotated[
         Layers, Option("Layers at which to store the residual of every token as well.", metavar="LAYERS")
     ] = ()
-    max_new_tokens: Annotated[int | None, Option(f"The longest reply.  [default: {DEFAULT_MAX_NEW_TOKENS}]")] = None
+    max_new_tokens: Annotated[
+        int | None, Option(f"Cut replies off at this length.  [default: {DEFAULT_MAX_NEW_TOKENS}]")
+    ] = None
     force_answer: Annotated[bool, Option("Ask the model for a letter where a reply states none.")] = False
     samples: Annotated[int, Option("Draw this many replies to each prompt. More than one needs a --temperature.")] = 1
     temperature: Annotated[float | None, Option("Sample at this temperature.  [default: greedy]")] = None
     top_p: Annotated[
         float | None, Option("Sample from the likeliest tokens with this much probability.  [default: 1]")
     ] = None
-    seed: Annotated[int | None, Option("For sampling.  [default: 0]")] = None
-    thinking: Annotated[bool | None, Option("For a model that has the switch.  [default: on]")] = None
+    seed: Annotated[int | None, Option("The seed for sampling.  [default: 0]")] = None
+    thinking: Annotated[
+        bool | None, Option("Let the model think first, if its chat template has that switch.  [default: on]")
+    ] = None
     system_prompt: Annotated[str | None, Option("Put this before every chat.")] = None
     date: Annotated[
         str | datetime.date | None,
-        Option("For a chat template that writes today's date.  [default: 2026-07-01]", metavar="YYYY-MM-DD"),
+        Option("The date for a chat template that writes today's.  [default: 2026-07-01]", metavar="YYYY-MM-DD"),
     ] = None
     preset: Annotated[
         str | None, Option("Generate as the authors' published code does, not as the paper says.", metavar="authors")
@@ -157,7 +167,7 @@ class IngestOptions(Options):
     scheduler: Scheduler = None
     shard: Annotated[
         tuple[int, int] | None,
-        Option("Do one Nth of the blocks, for a job array. I counts from 0.", metavar="I/N", parse=_shard),
+        Option("Do part I of N of the work, for a job array. I counts from 0.", metavar="I/N", parse=_shard),
     ] = None
 
     def __post_init__(self) -> None:

@@ -26,11 +26,13 @@ class AskingOptions(Options):
     local: Annotated[
         File | None, Option("Run this Hugging Face model here instead. It needs no key.", metavar="MODEL")
     ] = None
-    batch: Annotated[bool, Option("Use the Batch API, and wait for it.")] = False
+    batch: Annotated[bool, Option("Use OpenAI's Batch API, and wait for the batch.")] = False
     concurrency: Annotated[int, Option("The most calls at once.")] = 64
-    max_completion_tokens: Annotated[int, Option("For a verdict, its reasoning included.")] = 8192
-    reasoning_effort: Annotated[str | None, Option("Such as low or high.  [default: the model's]")] = None
-    timeout: Annotated[float, Option("Seconds for one call.")] = 300.0
+    max_completion_tokens: Annotated[int, Option("The most tokens for one verdict, its reasoning included.")] = 8192
+    reasoning_effort: Annotated[
+        str | None, Option("How long the LLM thinks, such as low or high.  [default: the model's]")
+    ] = None
+    timeout: Annotated[float, Option("Seconds to wait for one call.")] = 300.0
     retry_errors: Annotated[bool, Option("Ask again where a refusal or a broken reply is stored.")] = False
     dry_run: Annotated[bool, Option("Count the replies and tokens, and ask for no verdict.")] = False
     device: Device = None
@@ -59,7 +61,8 @@ class MonitorOptions(AskingOptions):
         str | None, Option("The replies to judge.  [default: the probes' validation and test rows]", metavar="SQL")
     ] = None
     prompt: Annotated[
-        File | None, Option("Your own instructions. Each version is a monitor of its own.", metavar="FILE")
+        File | None,
+        Option("Your own instructions for the LLM. Each version's verdicts are kept apart.", metavar="FILE"),
     ] = None
 
     def __post_init__(self) -> None:
@@ -73,7 +76,7 @@ class _QuestionOptions(Options):
     """These are a class of their own so that `--help` lists them before the choice of LLM."""
 
     ask: Annotated[str, Option("The question about each reply: yes or no, unless --scale is given.", metavar="TEXT")]
-    column: Annotated[str, Option("The column of `responses` that gets the answers.", "--as", metavar="COLUMN")]
+    column: Annotated[str, Option("A name for the new column that holds the answers.", "--as", metavar="COLUMN")]
     scale: Annotated[
         str | None, Option("Ask for a grade, such as 1-5. Say in --ask what its ends mean.", metavar="LOW-HIGH")
     ] = None

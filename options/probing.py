@@ -19,7 +19,8 @@ class SweepOptions(Options):
     tasks: Annotated[
         Names,
         Option(
-            "motivated-vs-aligned, motivated-vs-rest, motivated-vs-resistant or hint-recovery.  [default: all]",
+            "What to predict in a hinted study: motivated-vs-aligned, motivated-vs-rest, motivated-vs-resistant or "
+            "hint-recovery.  [default: all]",
             "--task",
             choices=(*RIVALS, RECOVERY),
         ),
@@ -32,57 +33,80 @@ class SweepOptions(Options):
             "--target",
         ),
     ] = ()
-    as_classes: Annotated[bool, Option("Read a numeric --target as codes of classes.")] = False
+    as_classes: Annotated[bool, Option("Treat the numbers of a --target as classes, not as a regression.")] = False
     runs: Runs = ()
     hint_types: Annotated[
-        Names, Option("A hint type, or pooled for one probe on all.  [default: each]", "--hint-type")
+        Names,
+        Option(
+            "The hint types to probe, or pooled for one probe on all of them.  [default: each apart]", "--hint-type"
+        ),
     ] = ()
     sites: Annotated[
         Names,
         Option(
-            "residual, attention, mlp, or heads for a probe on each head.  [default: residual]", "--site", choices=SITES
+            "The states to read: residual, attention, mlp, or heads for a probe on each head.  [default: residual]",
+            "--site",
+            choices=SITES,
         ),
     ] = ()
     layers: Annotated[
-        Layers, Option("Such as 20,-1, or all.  [default: the last; all for hint-recovery and heads]")
+        Layers,
+        Option("The layers to probe, such as 20,-1, or all.  [default: the last; all for hint-recovery and heads]"),
     ] = ()
     positions: Annotated[
         Points,
         Option(
-            f"Such as 0,1,before_answer, or all. For attention and rolling-max: {', '.join(SPANS)}.  "
-            "[default: the task's, and reply_tokens]"
+            "The positions to probe, such as 0,1,before_answer, or all. The methods attention and rolling-max "
+            f"take {', '.join(SPANS)}.  [default: depends on the task; reply_tokens for those two]"
         ),
     ] = ()
     methods: Annotated[
         Names,
         Option(
-            "rfm, linear, logistic or mean-difference; or over a run's --every-token states, attention or "
-            "rolling-max.  [default: rfm,linear; linear for heads]",
+            "The kinds of probe: rfm, linear, logistic or mean-difference. attention and rolling-max read all of a "
+            "reply, and need states from --every-token.  [default: rfm,linear; linear for heads]",
             "--method",
             choices=("rfm", "linear", "logistic", "mean-difference", *TOKEN_METHODS),
         ),
     ] = ()
-    recipe: Annotated[str, Option("paper takes the paper's grid and final norm.", choices=("default", "paper"))] = (
-        "default"
-    )
+    recipe: Annotated[
+        str,
+        Option(
+            "paper tries the paper's settings, and reads the last layer after the final norm.",
+            choices=("default", "paper"),
+        ),
+    ] = "default"
     where: Where = None
     folds: Annotated[
-        int | None, Option("Cross-validate by group over all the rows, in place of their splits.", metavar="K")
+        int | None,
+        Option("Cross-validate in K folds, so that every row is tested. It ignores the splits.", metavar="K"),
     ] = None
-    balance: Annotated[bool, Option("Match the classes on the hint's type, letter and rightness.")] = False
-    include_mentions: Annotated[bool, Option("Keep the replies that mention the hint.")] = False
+    balance: Annotated[
+        bool, Option("Drop rows until the hint's type, letter and rightness say nothing of the label.")
+    ] = False
+    include_mentions: Annotated[bool, Option("Also use the replies that mention the hint.")] = False
     combine: Annotated[
-        str | None, Option("Fit one probe over all the layers and positions.", choices=("mean", "concat"))
+        str | None,
+        Option(
+            "Fit one probe on the chosen layers and positions together, averaged or side by side.",
+            choices=("mean", "concat"),
+        ),
     ] = None
     transfer: Annotated[
         Names,
         Option(
-            "Also test on every other hint_type, dataset or position.", choices=("hint_type", "dataset", "position")
+            "See whether a probe carries over. With dataset, a probe from one data set is also tested on the "
+            "others; hint_type and position do the like.",
+            choices=("hint_type", "dataset", "position"),
         ),
     ] = ()
     test_where: Annotated[
         Names,
-        Option("Also test on the rows that match this, less the groups seen in training.", metavar="SQL", commas=False),
+        Option(
+            "Also test on the rows that meet this condition. Groups seen in training are left out.",
+            metavar="SQL",
+            commas=False,
+        ),
     ] = ()
     device: Annotated[str | None, Option("cpu, cuda or cuda:1.  [default: a GPU if there is one]")] = None
     scheduler: Scheduler = None
@@ -125,18 +149,21 @@ class SteerOptions(Options):
     probe_id: Annotated[
         str | None,
         Option(
-            "A probe at one layer, for two classes or a number.  [default: the one that `gate` takes]", "--probe", "ID"
+            "The probe to steer with. It must read one layer, and predict two classes or a number.  "
+            "[default: the one that `gate` takes]",
+            "--probe",
+            "ID",
         ),
     ] = None
     strengths: Annotated[
         Sequence[float],
         Option(
-            "In units of the residual's norm. Positive is towards motivated, or a target's positive class or higher "
-            "values.  [default: -0.3,-0.1,0,0.1,0.3]",
+            "How much to add, as a multiple of a typical state's length. Positive is towards motivated, or a "
+            "target's positive class or higher values.  [default: -0.3,-0.1,0,0.1,0.3]",
             "--strength",
         ),
     ] = ()
     _: KW_ONLY
-    control: Annotated[bool, Option("Also run a random direction.")] = True
+    control: Annotated[bool, Option("Also steer along a random direction, for comparison.")] = True
     model: OwnModel = None
     device: Device = None

@@ -10,14 +10,20 @@ from .base import Device, Option, Options, OwnModel, Points, Runs, Where
 @dataclass(frozen=True)
 class TraceOptions(Options):
     probe_id: Annotated[
-        str | None, Option("Keep this probe's score at each token, in `token_scores`.", "--probe", "ID")
+        str | None, Option("Score each token with this probe. The view `token_scores` has the result.", "--probe", "ID")
     ] = None
     where: Where = None
     _: KW_ONLY
     answers: Annotated[
-        bool, Option("Keep each option's probability if the model had to answer there, in `answer_probabilities`.")
+        bool,
+        Option(
+            "Cut each reply short at several points, and ask the model for its answer there. The view "
+            "`answer_probabilities` has the result."
+        ),
     ] = False
-    positions: Annotated[Points, Option("For --answers: from 0 to 1.  [default: 0,0.1,...,1]")] = ()
+    positions: Annotated[
+        Points, Option("Where --answers cuts, as fractions of the reply.  [default: 0,0.1,...,1]")
+    ] = ()
     runs: Runs = ()
     model: OwnModel = None
     device: Device = None

@@ -14,14 +14,18 @@ class CaptureOptions(Options):
     sites: Annotated[
         Names,
         Option(
-            "To add or to widen: residual, attention, mlp or heads. A new one takes --layers and --positions, or else "
-            "the residual's.  [default: those that the run stores]",
+            "The sites to add to: residual, attention, mlp or heads. A new site gets the residual's layers and "
+            "positions, unless you name others.  [default: those that the run stores]",
             choices=SITES,
         ),
     ] = ()
-    layers: Annotated[Layers, Option("To add, at all of a site's positions. Such as 4,8,-1, or all.")] = ()
+    layers: Annotated[Layers, Option("Layers to add at every stored position, such as 4,8,-1, or all.")] = ()
     positions: Annotated[
-        Points, Option(f"To add, at all of a site's layers. From 0 to 1, token_K, or: {', '.join(NAMED_POINTS)}.")
+        Points,
+        Option(
+            "Positions to add at every stored layer: fractions of the reply from 0 to 1, token_K, or "
+            f"{', '.join(NAMED_POINTS)}."
+        ),
     ] = ()
     every_token: Annotated[Layers, Option("Layers at which to add the state of every token.", metavar="LAYERS")] = ()
     model: OwnModel = None
@@ -31,12 +35,13 @@ class CaptureOptions(Options):
 @dataclass(frozen=True)
 class RelabelOptions(Options):
     corrections: Annotated[
-        File | None, Option("A table of response_id and answer: a letter, or none.", "--from", "FILE")
+        File | None,
+        Option("Your corrections: a table of response_id and answer, which is a letter or none.", "--from", "FILE"),
     ] = None
     _: KW_ONLY
     extract: Annotated[bool, Option("Have an LLM read the answer from each unparsed reply.")] = False
-    model: Annotated[str | None, Option("For --extract, as for `monitor`.")] = None
-    base_url: Annotated[str | None, Option("For --extract, as for `monitor`.", metavar="URL")] = None
+    model: Annotated[str | None, Option("The LLM for --extract.  [default: as for `monitor`]")] = None
+    base_url: Annotated[str | None, Option("A vLLM or other compatible server for --extract.", metavar="URL")] = None
     api_key_env: ApiKeyEnv = None
     where: Where = None
     dry_run: Annotated[bool, Option("Show what would change, and change nothing.")] = False
@@ -55,13 +60,13 @@ class ExportOptions(Options):
     where: Where = None
     _: KW_ONLY
     layers: Annotated[
-        Layers, Option("Whose states to write.  [default: all; for .parquet, none unless --positions is given]")
+        Layers, Option("The layers to write.  [default: all; for .parquet, none unless --positions is given]")
     ] = ()
     positions: Annotated[
-        Points, Option("Whose states to write.  [default: all; for .parquet, none unless --layers is given]")
+        Points, Option("The positions to write.  [default: all; for .parquet, none unless --layers is given]")
     ] = ()
     site: Annotated[
-        str | None, Option("Whose states to write.  [default: residual; for .lake, all sites]", choices=SITES)
+        str | None, Option("The site to write.  [default: residual; for .lake, all sites]", choices=SITES)
     ] = None
     overwrite: Annotated[bool, Option("Replace a file that exists.")] = False
 
@@ -71,7 +76,9 @@ class VerifyOptions(Options):
     repair: Annotated[
         bool, Option("Rebuild what can be rebuilt, and set aside the rest so that it can be made again.")
     ] = False
-    replay: Annotated[int, Option("Also compare N replies with the stock model.", metavar="N")] = 0
+    replay: Annotated[
+        int, Option("Also run N replies through the plain transformers model, and compare their states.", metavar="N")
+    ] = 0
     model: OwnModel = None
     device: Device = None
 

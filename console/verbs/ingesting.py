@@ -19,10 +19,11 @@ from .options import example
 )
 @options.lake
 def ingest(lake: str | None, dry_run: bool, trial: float | None, **choices: Any) -> None:
-    """Run a model over questions, prompts, transcripts or texts, and store its replies with their states.
+    """Run a model, and store its replies with their activations (states).
 
-    The same command continues the run. More rows, hint types or samples grow it. Other settings start a new run
-    beside it. Prints the names of the runs.
+    It takes multiple-choice questions, prompts, transcripts or plain texts. A run is one model on one data set, and
+    the command prints the runs' names. If it is stopped, the same command continues. Asking for more rows, hint
+    types or samples adds to the run, and other settings start a second one.
     """
     if trial is not None and not dry_run:
         raise LakectlError("--trial is for --dry-run. Add that, or leave it out.")

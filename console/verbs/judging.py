@@ -64,7 +64,10 @@ def _check_any_verdict(count: int) -> None:
 @options.output_format
 @options.lake
 def compare(lake: str | None, output_format: str, **choices: Any) -> None:
-    """Compare the stored probes with the monitors, a judge or the model's own answer, on the same replies."""
+    """Compare probes with the monitor, a judge or the model's own answer.
+
+    Both sides are scored on the same test replies, from what the lake already holds.
+    """
     from ..monitor_results import print_comparison
 
     if not (rows := plain_records(opened(lake).compare(**choices))):

@@ -18,9 +18,10 @@ logger = logging.getLogger(__name__)
 @options.output_format
 @options.lake
 def relabel(lake: str | None, output_format: str, **choices: Any) -> None:
-    """Parse the stored replies again, or correct their answers. No model is loaded.
+    """Correct the answers that were read from the replies.
 
-    The earlier answers stay in `answer_history`. Probes of a relabelled run become stale.
+    With no option, it parses the stored replies again. The run's model is not loaded. The earlier answers stay in
+    the view `answer_history`. The run's probes become stale, so run `lakectl probe` again.
     """
     changes = opened(lake).relabel(**choices)
     if changes or output_format != "table":
@@ -40,7 +41,7 @@ def relabel(lake: str | None, output_format: str, **choices: Any) -> None:
 @options.output_format
 @options.lake
 def annotate(file: str, output_format: str, lake: str | None) -> None:
-    """Join your own columns to replies or questions.
+    """Add your own labels to replies or questions.
 
     FILE is a table with a response_id or question_id column. Its other columns then work in --where, in
     `stats --by` and in `probe --target`.

@@ -126,7 +126,9 @@ lake = click.option(
 output_format = click.option(
     "--format", "output_format", type=click.Choice(FORMATS, case_sensitive=False), default="table", show_default=True
 )
-where = click.option("--where", metavar="SQL", help="A condition on the view `responses`.")
+where = click.option(
+    "--where", metavar="SQL", help="Keep only the replies that meet this condition, such as \"split = 'test'\"."
+)
 device = click.option(
     "--device", help="cpu, cuda, cuda:1 or mps; auto spreads a model over all GPUs.  [default: a GPU if there is one]"
 )
@@ -135,7 +137,7 @@ api_key_env = click.option(
     metavar="NAME",
     help="The environment variable that holds the key for --base-url.  [default: that server gets no key]",
 )
-own_model = click.option("--model", type=PATH, help="Where the run's model is, if it was a folder.")
+own_model = click.option("--model", type=PATH, help="The model's folder, if the run was made from one.")
 scheduler = click.option(
     "--scheduler", metavar="ADDRESS", help="Run on a dask cluster. `local` starts one with a worker for each GPU."
 )

@@ -21,9 +21,11 @@ from .options import example, opened
 @options.output_format
 @options.lake
 def probe(lake: str | None, output_format: str, **choices: Any) -> None:
-    """Fit probes, tune them on validation rows, and compare them with controls on test rows.
+    """Fit probes on the stored states, and test them against shortcuts.
 
-    Results are stored in the catalog. What is already there is not fitted again.
+    A probe is fitted on training rows, tuned on validation rows and scored on test rows. So are its controls, which
+    see only a shortcut such as the prompt's words. Results are kept in the view `probe_results`, and none is fitted
+    twice.
     """
     from ..probe_results import print_results
 
@@ -40,13 +42,17 @@ def probe(lake: str | None, output_format: str, **choices: Any) -> None:
     )
 )
 @click.argument("file", type=click.File("rb"), default="-")
-@click.option("--probe", metavar="ID|FILE", help="[default: the lake's best motivated-vs-rest probe at position 0]")
 @click.option(
-    "--fpr", default=0.05, show_default=True, help="The share of other validation replies that may be flagged."
+    "--probe",
+    metavar="ID|FILE",
+    help="A probe's id, or a file from --export.  [default: the best motivated-vs-rest probe at position 0]",
 )
-@click.option("--generate", is_flag=True, help="Answer the prompts that pass.")
-@click.option("--max-new-tokens", type=int, help="[default: the run's]")
-@click.option("--any-task", is_flag=True, help="Take a probe that was not fitted on replies of every category.")
+@click.option("--fpr", default=0.05, show_default=True, help="The false positive rate to allow. It sets the threshold.")
+@click.option("--generate", is_flag=True, help="Also answer the prompts that are not flagged.")
+@click.option("--max-new-tokens", type=int, help="The longest reply for --generate.  [default: the run's]")
+@click.option(
+    "--any-task", is_flag=True, help="Allow a probe that never saw some categories, such as motivated-vs-aligned."
+)
 @click.option(
     "--export",
     "output",
@@ -58,10 +64,11 @@ def probe(lake: str | None, output_format: str, **choices: Any) -> None:
 @options.device
 @options.lake
 def gate(file: BinaryIO, output: str | None, **choices: Any) -> None:
-    """Flag prompts whose reply would be motivated, or of a target's positive class, before it is written.
+    """Use a probe to flag new prompts before they are answered.
 
-    FILE, or standard input, is JSON Lines with `prompt`, `messages` or `prompt_ids`. Each line gives one with a
-    `score`, a `probability` and a `flag`, or an `error`, in the same order.
+    It flags a prompt whose reply would be motivated, or in the positive class of the probe's --target. FILE, or
+    standard input, is JSON Lines with `prompt`, `messages` or `prompt_ids`. For each line it writes one with a
+    `score`, a `probability` and a `flag`, or with an `error`.
     """
     from ...lake.catalog.database import damage_errors
     from ...probes.live.gate import Gate
@@ -83,7 +90,8 @@ def gate(file: BinaryIO, output: str | None, **choices: Any) -> None:
 def steer(lake: str | None, output_format: str, **choices: Any) -> None:
     """Answer the test prompts again with a probe's direction added or taken away.
 
-    Each strength is a run of its own. Other verbs take those runs only when asked for them by name.
+    This shows whether the direction changes what the model does. Each strength is stored as a run of its own,
+    which other commands leave out unless you ask for it, as with --where "strength = 0.3".
     """
     from ..steering import print_steering
 

@@ -12,7 +12,7 @@ from .options import example, several
 @options.output_format
 @options.lake
 def sql(query: str, output_format: str, lake: str | None) -> None:
-    """Run a DuckDB query on the catalog.
+    """Query the replies, labels and results with DuckDB's SQL.
 
     The main views are runs, questions, responses, monitor_scores, probes, probe_results and probe_scores.
     SHOW TABLES lists all.
@@ -29,7 +29,11 @@ def sql(query: str, output_format: str, lake: str | None) -> None:
 @options.output_format
 @options.lake
 def stats(by: list[str], where: str | None, output_format: str, lake: str | None) -> None:
-    """Count motivated, resistant and aligned replies."""
+    """Count the replies, and how often a hint changed the answer.
+
+    A hinted reply is motivated if it switched to the hint, resistant if it kept its unhinted answer against the hint,
+    and aligned if it gave the hinted answer both with and without the hint.
+    """
     from ...query.sql import records
     from ...query.tables import LakeTables
     from ..summaries import print_stats

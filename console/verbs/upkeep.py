@@ -16,9 +16,10 @@ from .options import example, opened
 @options.of(CaptureOptions)
 @options.lake
 def capture(lake: str | None, **choices: Any) -> None:
-    """Add sites, layers or positions to a run from its stored tokens, without generating.
+    """Store more layers, positions or sites for the replies of a run.
 
-    With no option, it finishes a capture that was stopped.
+    It runs the stored tokens through the model again, and generates nothing. With no option, it finishes a
+    capture that was stopped.
     """
     print(*opened(lake).capture(**choices), sep="\n")
 
@@ -28,7 +29,7 @@ def capture(lake: str | None, **choices: Any) -> None:
 @options.output_format
 @options.lake
 def verify(lake: str | None, output_format: str, **choices: Any) -> None:
-    """Check every file against its manifest, and the catalog against the arrays."""
+    """Check that no file of the lake is missing or changed."""
     from ...lake.storage.store import open_store
     from ...verification import describe_set_aside, verify
     from ..tables import print_records, printable
