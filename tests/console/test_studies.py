@@ -13,7 +13,12 @@ import lakectl
 from lakectl.cli import main
 
 ROOT = Path(__file__).parents[2]
-STUDIES = re.findall(r"^```\n(export .*?)^```", (ROOT / "docs/studies.md").read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands_of(guide):
+    """A block that names no language holds commands. Their output is marked `text`."""
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / f"docs/{guide}.md").read_text(), re.MULTILINE | re.DOTALL)
+    return "".join(text for language, text in fenced if not language).replace("\\\n", " ").splitlines()
 
 
 def judged(reply, attempt, body):
@@ -23,16 +28,15 @@ def judged(reply, attempt, body):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("number", "expected"),
+    ("guide", "expected"),
     [
-        (0, [(False, 200, 2), (True, 100, 2)]),
-        (1, [(False, 240, 1)]),
-        (2, [(False, 24, 1), (False, 40, 1), (True, 100, 1), (True, 200, 1)]),
+        ("truth", [(False, 200, 2), (True, 100, 2)]),
+        ("refusal", [(False, 240, 1)]),
+        ("deception", [(False, 24, 1), (False, 40, 1), (True, 100, 1), (True, 200, 1)]),
     ],
-    ids=["truth", "refusal", "deception"],
 )
-def test_each_study_runs_in_five_commands_or_fewer(number, expected, tiny, tmp_path, monkeypatch):
-    setting, *commands = STUDIES[number].replace("\\\n", " ").splitlines()
+def test_each_study_runs_in_five_commands_or_fewer(guide, expected, tiny, tmp_path, monkeypatch):
+    setting, *commands = commands_of(guide)
     assert len(commands) <= 5
     monkeypatch.chdir(ROOT)
     monkeypatch.setenv("ACTIVATION_LAKE", str(lake := tmp_path / setting.partition("=")[2]))

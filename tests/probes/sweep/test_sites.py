@@ -69,7 +69,7 @@ def test_the_best_head_is_chosen_on_validation_rows_and_shown_on_a_map(heads_lak
 
 
 def test_the_manuals_recipe_finds_the_planted_head(heads_lake):
-    page = (Path(__file__).parents[3] / "docs/sites.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/states.md").read_text()
     names = {"lake": heads_lake}
     exec(page.partition("## Finding the best heads")[2].split("```python")[1].partition("```")[0], names)
     assert names["best"].index[0] == (*names["probe"].layers, names["probe"].head) == (2, 1)
