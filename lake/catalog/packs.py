@@ -44,6 +44,14 @@ def read_part(store: Commits, table: str, commit: str) -> Any:
     return decode_part(store.read_file(TABLES[table].kind, commit, part_path(table, commit)))
 
 
+def joined_parts(table: str, parts: list[Any]) -> Any:
+    """With the table's own columns. An old part may lack one that was added since, or have one that is not used now."""
+    import pyarrow as pa
+
+    schema = arrow_schema(table)
+    return pa.concat_tables([schema.empty_table(), *parts], promote_options="default").select(schema.names)
+
+
 def read_packs(store: Commits) -> dict[str, dict[str, list[str]]]:
     """Table -> pack -> the commits whose parts it holds. A pack whose manifests are lost is left out."""
     packs: dict[str, dict[str, list[str]]] = {table: {} for table in TABLES}
@@ -61,6 +69,26 @@ def compact(store: Commits, kind: str) -> None:
         # A part that is damaged, or has just been deleted, keeps its table from being packed and stops nothing else.
         with suppress(DamagedLakeError, RevisedError):
             _compact_table(store, table, commits)
+
+
+def copy_packs(source: Commits, target: Commits, table: str) -> None:
+    """Give a new lake those of a table's packs whose parts it has, byte for byte and under the same names."""
+    kind = TABLES[table].kind
+    ours, theirs = (
+        {name: manifest["files"][part_path(table, name)] for name, manifest in store.manifests(kind).items()}
+        for store in (target, source)
+    )
+    loose = {name for name, entry in ours.items() if entry == theirs.get(name)}
+    for pack, held in read_packs(source)[table].items():
+        if loose.issuperset(held):
+            with suppress(DamagedLakeError):  # its parts are then packed anew
+                target.commit(
+                    "pack",
+                    pack,
+                    [(pack_path(pack), source.read_file("pack", pack, pack_path(pack)))],
+                    {"commits": held},
+                )
+                loose.difference_update(held)
 
 
 def _compact_table(store: Commits, table: str, commits: list[str]) -> None:
@@ -86,18 +114,15 @@ def _commit_pack(store: Commits, table: str, name: str, commits: list[str]) -> N
 
 
 def _merged(store: Commits, table: str, commits: list[str]) -> tuple[list[str], bytes]:
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
-    sink, schema, chosen, waiting = io.BytesIO(), arrow_schema(table), [], []
-    with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
+    sink, chosen, waiting = io.BytesIO(), [], []
+    with pq.ParquetWriter(sink, arrow_schema(table), compression="zstd") as writer:
         for commit in commits:
             waiting.append(read_part(store, table, commit))
             chosen.append(commit)
             if commit == commits[-1] or sum(map(len, waiting)) >= _ROW_GROUP:
-                # An old part may lack a column that was added since, or have one that is no longer used.
-                rows = pa.concat_tables([schema.empty_table(), *waiting], promote_options="default")
-                writer.write_table(rows.select(schema.names))
+                writer.write_table(joined_parts(table, waiting))
                 waiting = []
                 if sink.tell() > _MOST_PACK_BYTES:
                     break

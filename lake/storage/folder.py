@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from ...errors import DamagedLakeError
 from ...runtime.cpus import usable_cpus
 
 ReadRange = Callable[[int, int], bytes]  # offset, length; fewer bytes at the end of the file
+
+_WRITES_AT_ONCE = 8  # each waits for the disk or the network, and holds its bytes meanwhile
 
 
 class ReadableFolder(ABC):
@@ -82,6 +84,11 @@ class Folder(ReadableFolder):
         self.move(f"{drafts}/0", name)
         self.sync_parents([name])
         self.remove(drafts)
+
+    def write_all(self, files: Iterable[tuple[str, bytes]]) -> None:
+        """As `write` for each, in no fixed order. It takes only a few of `files` ahead."""
+        with ThreadPoolExecutor(_WRITES_AT_ONCE) as pool:
+            list(pool.map(lambda file: self.write(*file), files, buffersize=_WRITES_AT_ONCE))
 
     @abstractmethod
     def walk(self, directory: str) -> list[str]:

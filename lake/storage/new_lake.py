@@ -6,14 +6,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ..catalog.stock_file import refresh_catalog_file
-from .commits import COPIES, Commits
+from .commits import COPIES, Commits, Files, manifest_path
 from .folder import Folder, LocalFolder
+from .manifests import Manifest, encode_manifest, file_entry
 from .revisions import REVISIONS
 from .set_aside import DATA_FOLDERS, SET_ASIDE
 from .store import MARKER, encode_marker, read_marker
 
 # What lakectl writes at the top of a lake. Anything else there is the user's.
 _OWN_NAMES = {MARKER, *DATA_FOLDERS, *COPIES, REVISIONS, SET_ASIDE, "staging", "catalog.duckdb", "catalog.stamp"}
+
+
+class _UnfinishedLake(Commits):
+    """It has one writer, and counts for nothing until it is whole, so files go straight to their place."""
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        self.written: list[str] = []
+
+    def commit(self, kind: str, name: str, files: Files, details: Manifest) -> bool:
+        if kind == "plan" or self.has(kind, name):  # a step of a plan replaces files
+            return super().commit(kind, name, files, details)
+        entries: dict[str, dict[str, int]] = {}
+
+        def with_manifests() -> Files:
+            for path, data in files:
+                entries[path] = file_entry(data)
+                yield path, data
+            manifest = encode_manifest(kind, name, {"attempt": uuid.uuid4().hex, "files": entries, "details": details})
+            yield from ((path, manifest) for path in manifests)
+
+        manifests = [manifest_path(copy, kind, name) for copy in COPIES]
+        self.folder.write_all(with_manifests())
+        self.written += [*entries, *manifests]
+        return True
 
 
 def is_unfinished(folder: Folder) -> bool:
@@ -56,5 +82,6 @@ def _marked_unfinished(folder: Folder) -> Iterator[Commits]:
     for name in folder.names("."):
         if name in _OWN_NAMES and name != MARKER:
             folder.remove(name)
-    yield Commits(folder)
+    yield (store := _UnfinishedLake(folder))
+    folder.sync_parents(store.written)
     folder.replace(MARKER, encode_marker())

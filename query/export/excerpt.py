@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import PurePath
 
 import duckdb
+import pyarrow as pa
 
 from ...errors import LakectlError
 from ...lake.points import RESIDUAL, Point, PointLabel, absolute_layer, along
@@ -23,7 +24,7 @@ from ..labels import find_layer, find_point
 def write_excerpt(
     store: Commits,
     connection: duckdb.DuckDBPyConnection,
-    response_ids: list[str],
+    chosen: pa.Table,
     output: str | os.PathLike,
     layers: Sequence[int] | None,
     points: Sequence[PointLabel] | None,
@@ -31,7 +32,7 @@ def write_excerpt(
     site: str | None = None,
 ) -> int:
     """Returns the number of replies, with the unhinted ones that came along."""
-    excerpt, folder = Excerpt(store, connection, response_ids), resolve(output)
+    excerpt, folder = Excerpt(store, connection, chosen), resolve(output)
     stored = [[*spec.pieces, *spec.token_layers] for spec in excerpt.specs]
     mark = digest(excerpt.fingerprint(), stored, layers, points, site)
     specs = [_narrowed(spec, layers, points, site, mark) for spec in excerpt.specs]

@@ -3,27 +3,32 @@
 import json
 import math
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from ...errors import LakectlError
 from ...lake.catalog.annotations import annotation_columns
-from ...lake.catalog.tables import quoted
+from ...lake.catalog.reply_parts import PLACE
 from ...lake.points import RESIDUAL
 from ...lake.storage.commits import Commits
 from ...options.upkeep import ExportOptions
-from ..sql import responses_where, sql_errors, stream_rows
+from ..sql import responses_where, sql_errors
 from .csv_rows import write_csv
 from .new_file import new_file
+from .rows import Rows, States
 
 FORMATS = (".parquet", ".csv", ".jsonl", ".npz", ".safetensors", ".lake")
-_ORDER = "run, question_index, hint_index"
-_TRANSCRIPT = """question, options, gold, subject, source_id, hint_type, hint, prompt, prompt_ids, text, token_ids,
-    token_source, finish_reason, answer, answer_source, mentions_hint, group_id AS "group", split"""
-_ROWS_AT_ONCE_BYTES = 64 * 2**20
+_TRANSCRIPT = """question options gold subject source_id hint_type hint prompt prompt_ids text token_ids token_source
+    finish_reason answer answer_source mentions_hint group_id split""".split()  # noqa: SIM905
+_OF_QUESTION = ["question", "options", "source_id"]
 
 
 def export(store: Commits, connection: duckdb.DuckDBPyConnection, options: ExportOptions) -> int:
@@ -39,111 +44,130 @@ def export(store: Commits, connection: duckdb.DuckDBPyConnection, options: Expor
     layers: Any
     positions: Any
     layers, positions = (None if not some or "all" in some else some for some in (options.layers, options.positions))
-    replies = responses_where(connection, where).order(_ORDER)
+    replies = responses_where(connection, where)
+    own_columns = annotation_columns(store)
+    transcript = [*_TRANSCRIPT, *own_columns["response_id"]]
     with sql_errors():
-        [(count,)] = replies.count("*").fetchall()
-    if not count:
+        rows = Rows(store, replies, _needed(suffix, replies.columns, transcript, own_columns))
+    if not len(rows.short):
         raise LakectlError(f"No reply matches {where or 'the selection'}. `lakectl stats` shows what the lake holds.")
     if suffix == ".lake":
         from .excerpt import write_excerpt
 
-        with sql_errors():
-            ids = [response_id for (response_id,) in replies.select("response_id").fetchall()]
-        return write_excerpt(store, connection, ids, output, layers, positions, overwrite, options.site)
+        return write_excerpt(store, connection, rows.short, output, layers, positions, overwrite, options.site)
 
-    def states(lazy: bool) -> Any:
-        from ..selection import select
-
-        return select(
-            store, connection, replies.select("response_id"), layers, positions, lazy, options.site or RESIDUAL
-        )
+    def states() -> States:
+        return States(store, connection, rows, layers, positions, options.site or RESIDUAL)
 
     writers: dict[str, Callable[[Path], None]] = {
-        ".csv": lambda path: _csv(path, replies),
-        ".jsonl": lambda path: _transcripts(path, connection, replies, list(annotation_columns(store)["response_id"])),
-        ".parquet": lambda path: _parquet(path, replies, states(lazy=True) if with_states else None),
-        ".npz": lambda path: _npz(path, states(lazy=False)),
-        ".safetensors": lambda path: _safetensors(path, states(lazy=False)),
+        ".csv": lambda path: _csv(path, rows, replies.columns),
+        ".jsonl": lambda path: _transcripts(path, connection, rows, transcript),
+        ".parquet": lambda path: _parquet(path, rows, replies.columns, states() if with_states else None),
+        ".npz": lambda path: _npz(path, rows, states()),
+        ".safetensors": lambda path: _safetensors(path, rows, states()),
     }
     with new_file(store, output, overwrite) as path, sql_errors():
         writers[suffix](path)
-    return count
+    return len(rows.short)
 
 
-def _csv(path: Path, replies: duckdb.DuckDBPyRelation) -> None:
+def _needed(suffix: str, columns: list[str], transcript: list[str], own_columns: dict[str, Any]) -> list[str]:
+    """The columns of `responses` that a format is made from."""
+    if suffix == ".lake":
+        return ["parent", "question_id"]
+    if suffix == ".jsonl":
+        return ["dataset", "question_id", *(name for name in transcript if name not in _OF_QUESTION)]
+    if suffix in (".npz", ".safetensors"):
+        from ..selection import COORDINATES
+
+        return [*COORDINATES, *chain(*own_columns.values())]
+    return columns
+
+
+def _tuples(batch: pa.Table) -> Iterator[tuple]:
+    """Python's values take many times the room of Arrow's, so few are made at once."""
+    for few in batch.to_batches(256):
+        yield from zip(*(column.to_pylist() for column in few.columns), strict=True)
+
+
+def _csv(path: Path, rows: Rows, columns: list[str]) -> None:
+    columns = [name for name in columns if name not in ("prompt_ids", "token_ids")]
     # The byte order mark tells Excel that the file is UTF-8.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
-        write_csv(file, *stream_rows(replies.select("* EXCLUDE (prompt_ids, token_ids)")))
+        write_csv(file, columns, chain.from_iterable(map(_tuples, rows.batches(columns))))
 
 
-def _transcripts(
-    path: Path, connection: duckdb.DuckDBPyConnection, replies: duckdb.DuckDBPyRelation, own_columns: list[str]
-) -> None:
+def _transcripts(path: Path, connection: duckdb.DuckDBPyConnection, rows: Rows, columns: list[str]) -> None:
     """Write the replies in the form that `ingest --transcripts` reads."""
-    questions = connection.sql("SELECT dataset, question_id, question, options, source_id FROM questions")
-    joined = replies.join(questions, "dataset, question_id").order(_ORDER)
-    columns, rows = stream_rows(joined.select(", ".join([_TRANSCRIPT, *map(quoted, own_columns)])))
+
+    def keys(table: pa.Table) -> pa.ChunkedArray:
+        return pc.binary_join_element_wise(table["dataset"], table["question_id"], " ")
+
+    questions = connection.sql(
+        f"SELECT dataset, question_id, {', '.join(_OF_QUESTION)} FROM questions"
+    ).to_arrow_table()
+    places, done = pc.index_in(keys(rows.short), keys(questions)), 0
+    questions, names = questions.combine_chunks(), ["group" if name == "group_id" else name for name in columns]
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(dict(zip(columns, row, strict=True))) + "\n" for row in rows)
+        for batch in rows.batches([name for name in columns if name not in _OF_QUESTION]):
+            asked = questions.take(places[done : done + len(batch)])
+            joined = pa.table({name: (asked if name in _OF_QUESTION else batch)[name] for name in columns})
+            file.writelines(json.dumps(dict(zip(names, row, strict=True))) + "\n" for row in _tuples(joined))
+            done += len(batch)
 
 
-def _parquet(path: Path, replies: duckdb.DuckDBPyRelation, states: Any) -> None:
-    """With `states`, a column of vectors for each (layer, position), written a few rows at a time.
+def _parquet(path: Path, rows: Rows, columns: list[str], states: States | None) -> None:
+    def tables() -> Iterator[pa.Table]:
+        for batch in rows.batches(columns, states.row_bytes if states else 0):
+            vectors = _vectors(states, batch) if states else {}
+            yield pa.table([*batch.columns, *vectors.values()], [*columns, *vectors])
 
-    Heads lie end to end in one vector.
-    """
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    if states is None:
-        try:
-            replies.write_parquet(str(path), compression="zstd")
-        except duckdb.IOException as error:  # a full disk is no fault of the query
-            raise OSError(str(error)) from error
-        return
-    table, step = replies.to_arrow_table(), max(1, _ROWS_AT_ONCE_BYTES * len(states) // states.nbytes)
-    site, width = "" if states.name == RESIDUAL else f"{states.name}_", math.prod(states.shape[3:])
-    names = [f"{site}layer_{layer}_at_{point}" for layer in states.layer.values for point in states.position.values]
-    vectors = [pa.field(name, pa.list_(pa.float32(), width)) for name in names]
-    schema = pa.schema([*table.schema, *vectors])
-    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
-        for start in range(0, len(table), step):
-            values = states[start : start + step].values.reshape(-1, len(names), width)
-            columns = [pa.FixedSizeListArray.from_arrays(one.ravel(), one.shape[1]) for one in values.swapaxes(0, 1)]
-            writer.write_table(pa.table([*table.slice(start, step).columns, *columns], schema=schema))
+    first = next(remaining := tables())
+    with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
+        for table in chain([first], remaining):
+            writer.write_table(table)
 
 
-def _labels(states: Any) -> dict[str, list]:
-    """Plain values, with None for NULL."""
-    import pandas as pd
-
+def _vectors(states: States, batch: pa.Table) -> dict[str, pa.Array]:
+    """A column for each (layer, position). Heads lie end to end in one vector."""
+    sample, width = states.sample, math.prod(states.shape[2:])
+    site = "" if sample.name == RESIDUAL else f"{sample.name}_"
+    names = [f"{site}layer_{layer}_at_{point}" for layer in sample.layer.values for point in sample.position.values]
+    values = states.of(batch).reshape(-1, len(names), width).swapaxes(0, 1)
     return {
-        str(name): [None if pd.isna(x) else x for x in labels.values.tolist()] for name, labels in states.coords.items()
+        name: pa.FixedSizeListArray.from_arrays(one.ravel(), width) for name, one in zip(names, values, strict=True)
     }
 
 
-def _npz(path: Path, states: Any) -> None:
-    """Text is stored as such, with "" for NULL, so that loading needs no pickle."""
-    import numpy as np
+def _labels(rows: Rows, states: States) -> Iterator[tuple[str, list]]:
+    """Plain values, with None for NULL."""
+    for name, labels in states.sample.coords.items():
+        yield str(name), rows.short[name].to_pylist() if "response" in labels.dims else labels.values.tolist()
 
-    arrays: dict[str, Any] = {}
-    for name, values in _labels(states).items():
-        is_text = any(isinstance(value, str) for value in values) or all(value is None for value in values)
-        missing = "" if is_text else np.nan
-        arrays[name] = np.array([missing if value is None else value for value in values], str if is_text else None)
+
+def _npz(path: Path, rows: Rows, states: States) -> None:
+    """Text is stored as such, with "" for NULL, so that loading needs no pickle."""
     with zipfile.ZipFile(path, "w") as archive:  # `savez` takes a label called `file` for its own argument
-        for name, array in ({"states": states.values} | arrays).items():
+        with archive.open("states.npy", "w", force_zip64=True) as member:
+            header = {"descr": "<f4", "fortran_order": False, "shape": (len(rows.short), *states.shape)}
+            np.lib.format.write_array_header_1_0(member, header)
+            for batch in rows.batches(PLACE, states.row_bytes):
+                member.write(states.of(batch).astype("<f4", copy=False).data)
+        for name, values in _labels(rows, states):
+            is_text = any(isinstance(value, str) for value in values) or all(value is None for value in values)
+            missing = "" if is_text else np.nan
+            array = np.array([missing if value is None else value for value in values], str if is_text else None)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def _safetensors(path: Path, states: Any) -> None:
+def _safetensors(path: Path, rows: Rows, states: States) -> None:
     import safetensors.numpy
 
-    labels = {name: json.dumps(values) for name, values in _labels(states).items()}
+    labels = {name: json.dumps(values) for name, values in _labels(rows, states)}
     if sum(map(len, labels.values())) > 90 * 10**6:
         raise LakectlError("The labels pass the 100 MB that safetensors allows. Select fewer replies, or write .npz.")
     try:
-        safetensors.numpy.save_file({"states": states.values}, path, labels)
+        safetensors.numpy.save_file({"states": states.of(rows.short)}, path, labels)
     except safetensors.SafetensorError as error:  # it is how the library reports a full disk
         raise OSError(str(error)) from error
