@@ -13,8 +13,10 @@ from ...lake.catalog.answers import commit_labels, extracted_answers
 from ...lake.catalog.database import Catalog
 from ...lake.runs import read_specs
 from ...lake.storage.commits import Commits
-from ...query.sql import records, responses_where, sql_errors
+from ...query.batches import Rows
+from ...query.sql import records, responses_where
 from ..model.thinking import Thinking
+from ..sources.columns import read_keyed_table
 from ..sources.records import row_errors
 from .labeller import stated_answer
 
@@ -67,24 +69,17 @@ def _parsed_again(store: Commits, connection: duckdb.DuckDBPyConnection, where: 
     """An answer that the user gave is kept. A forced or extracted one gives way only to one that the reply states."""
     replies = responses_where(connection, where, steered=True).filter(f"n_options > 0 AND {_NOT_FAILED}")
     replies = replies.filter("coalesce(answer_source, 'parsed') IN ('parsed', 'forced', 'extracted')")
-    replies = replies.join(
-        connection.sql("SELECT dataset, question_id, options FROM questions"), "dataset, question_id"
-    )
-    specs, columns = read_specs(store), f"{_COLUMNS}, prompt, text, options, finish_reason"
-    with sql_errors():
-        for values in replies.select(columns).iter_rows():
-            reply = dict(zip(columns.split(", "), values, strict=True))
-            row = {name: reply[name] for name in _COLUMNS.split(", ")}
-            markers = Thinking.of_stored(specs[reply["run"]].thinking_markers, reply["prompt"], reply["text"])
-            if statement := stated_answer(reply, reply["options"], markers):
-                yield row, statement.letter, "parsed"
-            elif row["answer_source"] == "parsed":
-                yield row, None, None
+    specs, columns = read_specs(store), [*_COLUMNS.split(", "), "prompt", "text", "options", "finish_reason"]
+    for values in Rows(store, connection, replies, columns):
+        reply = dict(zip(columns, values, strict=True))
+        markers = Thinking.of_stored(specs[reply["run"]].thinking_markers, reply["prompt"], reply["text"])
+        if statement := stated_answer(reply, reply["options"], markers):
+            yield reply, statement.letter, "parsed"
+        elif reply["answer_source"] == "parsed":
+            yield reply, None, None
 
 
 def _corrected(connection: duckdb.DuckDBPyConnection, path: Path) -> Iterator[tuple]:
-    from ..sources.columns import read_keyed_table  # parsing again starts faster without Arrow
-
     def known(key: str) -> Any:
         return connection.sql(f"SELECT {key} FROM stored.replies").to_arrow_table()[key]
 

@@ -4,6 +4,7 @@ import json
 import math
 import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 import duckdb
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ...errors import LakectlError
@@ -20,15 +20,15 @@ from ...lake.catalog.reply_parts import PLACE
 from ...lake.points import RESIDUAL
 from ...lake.storage.commits import Commits
 from ...options.upkeep import ExportOptions
+from ..batches import Rows
 from ..sql import responses_where, sql_errors
 from .csv_rows import write_csv
 from .new_file import new_file
-from .rows import Rows, States
+from .states import States
 
 FORMATS = (".parquet", ".csv", ".jsonl", ".npz", ".safetensors", ".lake")
 _TRANSCRIPT = """question options gold subject source_id hint_type hint prompt prompt_ids text token_ids token_source
     finish_reason answer answer_source mentions_hint group_id split""".split()  # noqa: SIM905
-_OF_QUESTION = ["question", "options", "source_id"]
 
 
 def export(store: Commits, connection: duckdb.DuckDBPyConnection, options: ExportOptions) -> int:
@@ -45,11 +45,8 @@ def export(store: Commits, connection: duckdb.DuckDBPyConnection, options: Expor
     positions: Any
     layers, positions = (None if not some or "all" in some else some for some in (options.layers, options.positions))
     replies = responses_where(connection, where)
-    own_columns = annotation_columns(store)
-    transcript = [*_TRANSCRIPT, *own_columns["response_id"]]
-    with sql_errors():
-        rows = Rows(store, replies, _needed(suffix, replies.columns, transcript, own_columns))
-    if not len(rows.short):
+    rows = Rows(store, connection, replies, _columns(store, suffix, replies))
+    if not rows:
         raise LakectlError(f"No reply matches {where or 'the selection'}. `lakectl stats` shows what the lake holds.")
     if suffix == ".lake":
         from .excerpt import write_excerpt
@@ -60,71 +57,52 @@ def export(store: Commits, connection: duckdb.DuckDBPyConnection, options: Expor
         return States(store, connection, rows, layers, positions, options.site or RESIDUAL)
 
     writers: dict[str, Callable[[Path], None]] = {
-        ".csv": lambda path: _csv(path, rows, replies.columns),
-        ".jsonl": lambda path: _transcripts(path, connection, rows, transcript),
-        ".parquet": lambda path: _parquet(path, rows, replies.columns, states() if with_states else None),
+        ".csv": lambda path: _csv(path, rows),
+        ".jsonl": lambda path: _transcripts(path, rows),
+        ".parquet": lambda path: _parquet(path, rows, states() if with_states else None),
         ".npz": lambda path: _npz(path, rows, states()),
         ".safetensors": lambda path: _safetensors(path, rows, states()),
     }
     with new_file(store, output, overwrite) as path, sql_errors():
         writers[suffix](path)
-    return len(rows.short)
+    return len(rows)
 
 
-def _needed(suffix: str, columns: list[str], transcript: list[str], own_columns: dict[str, Any]) -> list[str]:
-    """The columns of `responses` that a format is made from."""
+def _columns(store: Commits, suffix: str, replies: duckdb.DuckDBPyRelation) -> list[str]:
+    """Those that a format is made from."""
+    own = annotation_columns(store)
     if suffix == ".lake":
         return ["parent", "question_id"]
     if suffix == ".jsonl":
-        return ["dataset", "question_id", *(name for name in transcript if name not in _OF_QUESTION)]
+        return [*_TRANSCRIPT, *own["response_id"]]
     if suffix in (".npz", ".safetensors"):
         from ..selection import COORDINATES
 
-        return [*COORDINATES, *chain(*own_columns.values())]
-    return columns
+        return [*COORDINATES, *chain(*own.values())]
+    with sql_errors():
+        return [name for name in replies.columns if suffix == ".parquet" or name not in ("prompt_ids", "token_ids")]
 
 
-def _tuples(batch: pa.Table) -> Iterator[tuple]:
-    """Python's values take many times the room of Arrow's, so few are made at once."""
-    for few in batch.to_batches(256):
-        yield from zip(*(column.to_pylist() for column in few.columns), strict=True)
-
-
-def _csv(path: Path, rows: Rows, columns: list[str]) -> None:
-    columns = [name for name in columns if name not in ("prompt_ids", "token_ids")]
+def _csv(path: Path, rows: Rows) -> None:
     # The byte order mark tells Excel that the file is UTF-8.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
-        write_csv(file, columns, chain.from_iterable(map(_tuples, rows.batches(columns))))
+        write_csv(file, rows.columns, rows)
 
 
-def _transcripts(path: Path, connection: duckdb.DuckDBPyConnection, rows: Rows, columns: list[str]) -> None:
+def _transcripts(path: Path, rows: Rows) -> None:
     """Write the replies in the form that `ingest --transcripts` reads."""
-
-    def keys(table: pa.Table) -> pa.ChunkedArray:
-        return pc.binary_join_element_wise(table["dataset"], table["question_id"], " ")
-
-    questions = connection.sql(
-        f"SELECT dataset, question_id, {', '.join(_OF_QUESTION)} FROM questions"
-    ).to_arrow_table()
-    places, done = pc.index_in(keys(rows.short), keys(questions)), 0
-    questions, names = questions.combine_chunks(), ["group" if name == "group_id" else name for name in columns]
+    names = ["group" if name == "group_id" else name for name in rows.columns]
     with path.open("w", encoding="utf-8") as file:
-        for batch in rows.batches([name for name in columns if name not in _OF_QUESTION]):
-            asked = questions.take(places[done : done + len(batch)])
-            joined = pa.table({name: (asked if name in _OF_QUESTION else batch)[name] for name in columns})
-            file.writelines(json.dumps(dict(zip(names, row, strict=True))) + "\n" for row in _tuples(joined))
-            done += len(batch)
+        file.writelines(json.dumps(dict(zip(names, row, strict=True))) + "\n" for row in rows)
 
 
-def _parquet(path: Path, rows: Rows, columns: list[str], states: States | None) -> None:
-    def tables() -> Iterator[pa.Table]:
-        for batch in rows.batches(columns, states.row_bytes if states else 0):
+def _parquet(path: Path, rows: Rows, states: States | None) -> None:
+    with ExitStack() as stack:
+        writer = None
+        for batch in rows.batches(rows.columns, states.row_bytes if states else 0):
             vectors = _vectors(states, batch) if states else {}
-            yield pa.table([*batch.columns, *vectors.values()], [*columns, *vectors])
-
-    first = next(remaining := tables())
-    with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
-        for table in chain([first], remaining):
+            table = pa.table([*batch.columns, *vectors.values()], [*rows.columns, *vectors])
+            writer = writer or stack.enter_context(pq.ParquetWriter(path, table.schema, compression="zstd"))
             writer.write_table(table)
 
 
@@ -149,7 +127,7 @@ def _npz(path: Path, rows: Rows, states: States) -> None:
     """Text is stored as such, with "" for NULL, so that loading needs no pickle."""
     with zipfile.ZipFile(path, "w") as archive:  # `savez` takes a label called `file` for its own argument
         with archive.open("states.npy", "w", force_zip64=True) as member:
-            header = {"descr": "<f4", "fortran_order": False, "shape": (len(rows.short), *states.shape)}
+            header = {"descr": "<f4", "fortran_order": False, "shape": (len(rows), *states.shape)}
             np.lib.format.write_array_header_1_0(member, header)
             for batch in rows.batches(PLACE, states.row_bytes):
                 member.write(states.of(batch).astype("<f4", copy=False).data)

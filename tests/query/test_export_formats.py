@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 import safetensors
 from mock_openai import MockOpenAI
-from simulation import simulate
+from simulation import make_spec, simulate
 
 import lakectl
+from lakectl.query import batches
 
 
 def one(lake, where):
@@ -63,3 +64,25 @@ def test_a_smaller_lake_keeps_ids_categories_states_verdicts_and_columns(cli, pa
     assert small.sql("SELECT DISTINCT category FROM responses ORDER BY 1").fetchall() == [("motivated",), (None,)]
     assert small.verify()["ok"]
     assert "already a lake" in cli("export", tmp_path / "small.lake", status=1).stderr
+
+
+@pytest.mark.slow
+def test_rows_keep_their_own_texts_and_states_across_batches_and_under_a_random_condition(path, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "_BATCH_BYTES", 20_000)
+    simulate(path, 11, ["placebo"])
+    simulate(path, 11, ["placebo", "sycophancy"])  # the blocks now have two parts each
+    lake = lakectl.open_lake(simulate(path, 9, spec=make_spec("other", dataset="other"), topic="other"))
+    stored = {row["response_id"]: row for row in lake.sql("FROM responses").to_dicts()}
+    count = lake.export(tmp_path / "out.parquet", "random() < 0.7", layers=2, positions=0.5)
+    table = pq.read_table(tmp_path / "out.parquet")
+    ids = table["response_id"].to_pylist()
+    assert table.drop_columns("layer_2_at_0.5").to_pylist() == [stored[one] for one in ids]
+    np.testing.assert_array_equal(table["layer_2_at_0.5"].to_pylist(), lake.select(ids, 2, 0.5))
+    assert (count, pq.ParquetFile(tmp_path / "out.parquet").num_row_groups > 3) == (len(ids), True)
+
+    lake.export(tmp_path / "out.npz")
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["states"], lake.select())
+    lake.export(tmp_path / "out.jsonl")
+    transcripts = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
+    query = "SELECT text, prompt FROM responses ORDER BY run, question_index, hint_index"
+    assert [(row["text"], row["question"]) for row in transcripts] == lake.sql(query).fetchall()
