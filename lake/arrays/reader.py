@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,15 @@ from ..storage.revisions import RevisedError, list_revisions
 from .shards import ShardError, read_chunks, read_index
 
 Cell = tuple[int, int, int, int]  # a layer's and a point's index in a piece, then in the output
+
+
+class _Taken(NamedTuple):
+    """The rows that are taken from one chunk."""
+
+    part: int  # the chunk's place on its shard's question axis
+    span: range  # of the chunk's rows, from the first that is taken to the last
+    sources: np.ndarray | slice
+    targets: np.ndarray | slice
 
 
 @dataclass(frozen=True)
@@ -67,17 +78,15 @@ class StateReader:
             )
         ]
         assert sum(len(cells) for _, cells in wanted) == len(layers) * len(points)
-        blocks, offsets = np.divmod(places[:, 0], self.spec.block_size)
-        order = np.lexsort((places[:, 1], blocks))
-        groups = np.split(order, np.flatnonzero(np.diff(blocks[order]) | np.diff(places[order, 1])) + 1)
+        groups = list(self._by_shard(rows, places).items())
 
-        def read_groups(some: list[np.ndarray]) -> None:
+        def read_groups(some: list[tuple[tuple[int, int], list[_Taken]]]) -> None:
             chunk = np.empty((self.spec.chunk_size, self.spec.n_features), "<f4")
-            for members in some:
+            for (block, hint), taken in some:
                 for piece, cells in wanted:
-                    path = self.spec.shard_path(piece.array, blocks[members[0]], places[members[0], 1])
+                    path = self.spec.shard_path(piece.array, block, hint)
                     try:
-                        self._read_shard(path, piece, cells, out, rows[members], offsets[members], chunk)
+                        self._read_shard(path, piece, cells, out, taken, chunk)
                     except (ShardError, FileNotFoundError) as error:
                         self._check_unrevised()
                         reason = error if isinstance(error, ShardError) else "it is missing"
@@ -89,6 +98,20 @@ class StateReader:
         size = -(-len(groups) // (4 * self.folder.n_readers))
         self.folder.each(read_groups, [groups[start : start + size] for start in range(0, len(groups), size)])
 
+    def _by_shard(self, rows: np.ndarray, places: np.ndarray) -> dict[tuple[int, int], list[_Taken]]:
+        """By block and hint. It is worked out for all rows at once, since the threads take turns at any Python."""
+        order = np.lexsort((places[:, 0], places[:, 1], places[:, 0] // self.spec.block_size))
+        rows, (questions, hints) = rows[order], places[order].T
+        chunks, within = np.divmod(questions, self.spec.chunk_size)
+        bounds = [0, *(np.flatnonzero(np.diff(chunks) | np.diff(hints)) + 1).tolist(), len(rows)]
+        shards: dict[tuple[int, int], list[_Taken]] = {}
+        for start, stop in pairwise(bounds):
+            block, part = divmod(chunks.item(start), self.spec.block_size // self.spec.chunk_size)
+            span = range(within.item(start), within.item(stop - 1) + 1)
+            taken = _Taken(part, span, _as_index(within[start:stop]), _as_index(rows[start:stop]))
+            shards.setdefault((block, hints.item(start)), []).append(taken)
+        return shards
+
     def _check_unrevised(self) -> None:
         if list_revisions(self.folder) != self.revisions:
             raise RevisedError(
@@ -97,14 +120,7 @@ class StateReader:
             )
 
     def _read_shard(
-        self,
-        path: str,
-        piece: Piece,
-        cells: list[Cell],
-        out: np.ndarray,
-        rows: np.ndarray,
-        offsets: np.ndarray,
-        chunk: np.ndarray,
+        self, path: str, piece: Piece, cells: list[Cell], out: np.ndarray, taken: list[_Taken], chunk: np.ndarray
     ) -> None:
         if path in self.uncaptured:
             raise LakectlError(
@@ -114,15 +130,23 @@ class StateReader:
             )
         if path not in self.shards:
             for *_, place, column in cells:
-                out[rows, place, column] = np.nan
+                for one in taken:
+                    out[one.targets, place, column] = np.nan
             return
         grid = (self.spec.block_size // self.spec.chunk_size, len(piece.layers), len(piece.points))
-        parts, within = np.divmod(offsets, self.spec.chunk_size)
-        members = {part: (rows[parts == part], within[parts == part].tolist()) for part in sorted(set(parts.tolist()))}
+        spans = [one.span for one in taken]
         with self.folder.ranges(path) as read:
             index = read_index(read, grid, *self.shards[path])
             for layer, point, place, column in cells:
-                extents = index[list(members), layer, point].tolist()
-                for (targets, sources), _ in zip(members.values(), read_chunks(read, extents, chunk), strict=True):
-                    whole = sources == list(range(len(chunk)))
-                    out[targets, place, column] = chunk if whole else chunk[sources]
+                extents = index[:, layer, point].tolist()
+                decoded = read_chunks(read, [extents[one.part] for one in taken], chunk, spans)
+                for one, _ in zip(taken, decoded, strict=True):
+                    out[one.targets, place, column] = chunk[one.sources]
+
+
+def _as_index(rows: np.ndarray) -> np.ndarray | slice:
+    """A slice if they rise in even steps, since an array as an index makes a copy."""
+    listed = rows.tolist()
+    step = listed[1] - listed[0] if len(listed) > 1 else 1
+    even = step > 0 and listed == list(range(listed[0], listed[-1] + 1, step))
+    return slice(listed[0], listed[-1] + 1, step) if even else rows

@@ -4,18 +4,22 @@ zarr-python reads and writes the same bytes, but spends far longer on each chunk
 """
 
 import math
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import google_crc32c
 import numpy as np
-from numcodecs import Blosc
+from numcodecs import Blosc, blosc
 
 from ..storage.folder import ReadRange
 
 COMPRESSOR = Blosc(cname="zstd", clevel=3, shuffle=Blosc.SHUFFLE)
 _ABSENT = np.iinfo(np.uint64).max
 _CHECKSUM_BYTES = 4
+# A Blosc frame begins with its flags, its decoded bytes and those of one block. Each block's offset follows.
+_FRAME = struct.Struct("<2xBxII4x")
+_UNCOMPRESSED, _UNSPLIT = 0x02, 0x10
 
 
 class ShardError(Exception):
@@ -62,20 +66,41 @@ def read_index(read: ReadRange, grid: Sequence[int], size: int, checksum: int) -
     return np.frombuffer(_unsealed(sealed), "<u8").reshape(*grid, 2)
 
 
-def read_chunks(read: ReadRange, extents: Sequence[Sequence[int]], out: np.ndarray) -> Iterator[None]:
-    """Fetch neighbouring chunks in one read, and yield once `out`, (question, feature) float32, holds each."""
+def read_chunks(
+    read: ReadRange, extents: Sequence[Sequence[int]], out: np.ndarray, needed: Sequence[range] = ()
+) -> Iterator[None]:
+    """Fetch neighbouring chunks in one read, and yield once `out`, (question, feature) float32, holds each.
+
+    Given the rows that are `needed` of each chunk, it may leave the others of `out` as they were.
+    """
     stored = [(offset, offset + length) for offset, length in extents if offset != _ABSENT]
     start = stored[0][0] if stored else 0
     data = np.frombuffer(read(start, stored[-1][1] - start) if stored else b"", np.uint8)
-    for offset, length in extents:
+    for (offset, length), rows in zip(extents, needed or [range(len(out))] * len(extents), strict=True):
         if offset == _ABSENT:
             out.fill(np.nan)
         else:
-            chunk = _unsealed(data[offset - start : offset - start + length])
-            if int.from_bytes(chunk[4:8], "little") != out.nbytes:  # Blosc would decode a short chunk in silence
-                raise ShardError("a chunk has another shape than its array says")
-            COMPRESSOR.decode(chunk, out)
+            _decode(_unsealed(data[offset - start : offset - start + length]), out, rows)
         yield
+
+
+def _decode(frame: np.ndarray, out: np.ndarray, rows: range) -> None:
+    """Blosc compresses a wide chunk in several blocks, and only those that hold these rows are decoded."""
+    flags, size, block = _FRAME.unpack_from(frame) if len(frame) >= _FRAME.size else (0, 0, 0)
+    if size != out.nbytes or not block:  # Blosc would decode a short chunk in silence
+        raise ShardError("a chunk has another shape than its array says")
+    row_bytes = size // len(out)
+    first, last = rows.start * row_bytes // block, (rows.stop * row_bytes - 1) // block
+    start, stop = first * block, min(size, (last + 1) * block)
+    if stop - start == size or flags & _UNCOMPRESSED or not flags & _UNSPLIT:
+        blosc.decompress(frame, out)
+        return
+    # numcodecs decodes only whole frames, so this copy is made to list no other block.
+    fewer = bytearray(frame.data)
+    struct.pack_into("<II", fewer, 4, stop - start, min(block, stop - start))
+    offsets = fewer[_FRAME.size + 4 * first : _FRAME.size + 4 * (last + 1)]
+    fewer[_FRAME.size : _FRAME.size + len(offsets)] = offsets
+    blosc.decompress(fewer, out.data.cast("B")[start:stop])
 
 
 def _sealed(data: bytes) -> bytes:
