@@ -296,6 +296,11 @@ def read_plan(store: Commits, spec: RunSpec) -> Plan:
     return plan
 
 
+def has_samples(store: Commits) -> bool:
+    """Whether any run plans more than one reply to a prompt."""
+    return any("#" in label for step in store.details("plan") for label in step["hints"])
+
+
 def block_prefix(run: str, block: int) -> str:
     return f"{run}.{block:06d}."
 

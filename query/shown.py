@@ -166,7 +166,7 @@ def _reply_pair(connection: duckdb.DuckDBPyConnection, response_id: str) -> list
     # The twin is the one that gives the reply its category: the same sample, or else the first.
     query = """
         SELECT * EXCLUDE (prompt_ids, token_ids) FROM responses
-        WHERE response_id = $1 OR run = $2 AND question_id = $3 AND hint_type = 'none'
+        WHERE question_id = $3 AND (response_id = $1 OR run = $2 AND hint_type = 'none')
         QUALIFY response_id = $1 OR
                 row_number() OVER (ORDER BY run != $2, hint_type != 'none', sample != $4, sample) = 1
         ORDER BY response_id = $1

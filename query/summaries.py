@@ -9,6 +9,7 @@ from ..lake.runs import RunSpec, bytes_by_site, read_plan, read_specs
 from ..lake.storage.commits import Commits
 from .sql import records
 
+# It counts within each split first, since every count of distinct questions needs a hash table of its own.
 _RUNS = """
 SELECT run, model, dataset, setup,
        coalesce(questions, 0) AS questions, 0 AS questions_planned,
@@ -18,16 +19,21 @@ SELECT run, model, dataset, setup,
        layers, positions, anchors, n_features, settings, revision, zarr_path
 FROM runs
 LEFT JOIN (
-    SELECT run, count(DISTINCT question_id) AS questions, count(*) AS replies,
-           count(DISTINCT question_id) FILTER (split = 'train') AS train,
-           count(DISTINCT question_id) FILTER (split = 'validation') AS validation,
-           count(DISTINCT question_id) FILTER (split = 'test') AS test,
-           count(*) FILTER (finish_reason = 'length') AS cut_off,
-           count(*) FILTER (answer IS NULL AND n_options > 0 AND finish_reason IS DISTINCT FROM 'failed') AS unparsed,
-           count(*) FILTER (answer_source = 'forced') AS forced,
-           count(*) FILTER (finish_reason = 'failed') AS failed,
-           list_sort(list(DISTINCT hint_type)) AS hint_types
-    FROM responses GROUP BY run
+    SELECT run, sum(COLUMNS(['questions', 'replies', 'cut_off', 'unparsed', 'forced', 'failed']))::BIGINT,
+           max(questions) FILTER (split = 'train') AS train,
+           max(questions) FILTER (split = 'validation') AS validation,
+           max(questions) FILTER (split = 'test') AS test,
+           list_sort(list_distinct(flatten(list(hint_types)))) AS hint_types
+    FROM (
+        SELECT run, split, count(DISTINCT question_index) AS questions, count(*) AS replies,
+               count(*) FILTER (finish_reason = 'length') AS cut_off,
+               count(*) FILTER (answer IS NULL AND n_options > 0 AND finish_reason IS DISTINCT FROM 'failed')
+                   AS unparsed,
+               count(*) FILTER (answer_source = 'forced') AS forced,
+               count(*) FILTER (finish_reason = 'failed') AS failed,
+               list(DISTINCT hint_type) AS hint_types
+        FROM responses GROUP BY run, split
+    ) GROUP BY run
 ) USING (run)
 ORDER BY created_at
 """

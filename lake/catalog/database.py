@@ -14,7 +14,7 @@ from ...runtime.signals import interruptible
 from ..storage.commits import Commits
 from ..storage.dependencies import check_plans
 from ..storage.set_aside import SET_ASIDE
-from .definitions import CATEGORY_MACRO, parquet_rows, view_definitions
+from .definitions import CATEGORY_MACRO, parquet_rows, shortcut_definitions, view_definitions
 from .packs import compact
 from .parts import Listing, Parts, list_commits
 from .stock_file import refresh_catalog_file
@@ -79,7 +79,7 @@ class Catalog:
                 if table in REPLY_TABLES:
                     raise
                 sources[table], whole = _failing_source(error), False
-        views = view_definitions(self._store, sources, deferred=True)
+        views = view_definitions(self._store, sources, deferred=True) + shortcut_definitions(self._store, sources)
         self._connection.execute(
             f"SET VARIABLE defining = true; {views} RESET VARIABLE defining; "
             f"DROP TABLE IF EXISTS {_NARROW}; RESET VARIABLE selected;"

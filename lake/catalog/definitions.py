@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..runs import read_specs
+from ..runs import has_samples, read_specs
 from ..storage.commits import Commits
 from .annotations import annotated_view, annotation_columns
 from .tables import TABLES, literal
@@ -60,6 +60,19 @@ def view_definitions(store: Commits, sources: Mapping[str, str | None], deferred
         annotated_view("responses", "stored.plain_responses", columns_by_key),
     ]
     return "\n".join(map(_deferred, statements) if deferred else statements)
+
+
+def shortcut_definitions(store: Commits, sources: Mapping[str, str | None]) -> str:
+    """Views that take the place of two others and give the same rows without a join, for as long as no commit comes.
+
+    DuckDB does a view's joins even for a query that uses none of their columns.
+    """
+    views = {}
+    if not sources["labels"]:
+        views["labelled"] = "FROM stored.replies"
+    if not has_samples(store):
+        views["rated"] = "SELECT *, (answer = hint)::DOUBLE AS follow_rate FROM stored.labelled"
+    return _deferred("".join(f"CREATE OR REPLACE VIEW stored.{name} AS {rows};" for name, rows in views.items()))
 
 
 def _deferred(script: str) -> str:

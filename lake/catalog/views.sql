@@ -34,6 +34,14 @@ LEFT JOIN (
     FROM stored.labels GROUP BY response_id
 ) AS label ON label.response_id = reply.response_id;
 
+CREATE OR REPLACE VIEW stored.rated AS
+SELECT reply.*, shares.follow_rate
+FROM stored.labelled AS reply
+LEFT JOIN (
+    SELECT run, question_id, hint_type, hint, avg((answer = hint)::INTEGER) AS follow_rate
+    FROM stored.labelled WHERE hint IS NOT NULL GROUP BY ALL
+) AS shares USING (run, question_id, hint_type, hint);
+
 CREATE OR REPLACE VIEW stored.plain_responses AS
 SELECT reply.response_id, reply.run, runs.model, runs.dataset, reply.question_id, questions.group_id,
        questions.split, coalesce(reply.sample, 0) AS sample,
@@ -42,7 +50,7 @@ SELECT reply.response_id, reply.run, runs.model, runs.dataset, reply.question_id
        unhinted.answers[
            coalesce(list_position(samples, coalesce(reply.sample, 0)), list_position(samples, list_min(samples)))
        ] AS unhinted_answer,
-       questions.gold, category_of(unhinted_answer, reply.answer, reply.hint) AS category, shares.follow_rate,
+       questions.gold, category_of(unhinted_answer, reply.answer, reply.hint) AS category, reply.follow_rate,
        reply.mentions_hint, reply.n_tokens, reply.finish_reason, reply.prompt_ids, reply.token_ids,
        reply.token_source, questions.subject, len(questions.options) AS n_options,
        runs.setup, runs.parent, runs.direction, runs.strength,
@@ -53,18 +61,13 @@ SELECT reply.response_id, reply.run, runs.model, runs.dataset, reply.question_id
        ] AS position_tokens,
        reply.before_answer_token, reply.think_end_token,
        reply.question_index, reply.hint_index
-FROM stored.labelled AS reply
+FROM stored.rated AS reply
 JOIN main.runs AS runs ON runs.run = reply.run
 JOIN stored.grouped AS questions ON questions.run = reply.run AND questions.question_id = reply.question_id
 LEFT JOIN (
     SELECT run, question_id, list(answer) AS answers, list(coalesce(sample, 0)) AS samples
     FROM stored.labelled WHERE hint_type = 'none' GROUP BY ALL
-) AS unhinted ON unhinted.run = coalesce(runs.parent, reply.run) AND unhinted.question_id = reply.question_id
-LEFT JOIN (
-    SELECT run, question_id, hint_type, hint, avg((answer = hint)::INTEGER) AS follow_rate
-    FROM stored.labelled WHERE hint IS NOT NULL GROUP BY ALL
-) AS shares ON shares.run = reply.run AND shares.question_id = reply.question_id
-              AND shares.hint_type = reply.hint_type AND shares.hint = reply.hint;
+) AS unhinted ON unhinted.run = coalesce(runs.parent, reply.run) AND unhinted.question_id = reply.question_id;
 
 -- Where the prompt's anchors lie. An ingest that stores one notes it in the reply's row, and a capture in a hidden column.
 CREATE OR REPLACE VIEW prompt_anchors AS

@@ -8,15 +8,18 @@ import sys
 from collections import Counter
 
 import cloudpickle
+import duckdb
 import numpy as np
 import psutil
 import pytest
 import xarray as xr
-from simulation import make_spec, noise, simulate
+from simulation import make_questions, make_responses, make_spec, noise, simulate, start_run
 
 import lakectl
 from lakectl import LakectlError
+from lakectl.lake.catalog.answers import commit_labels
 from lakectl.lake.settings import Settings
+from lakectl.lake.storage.store import open_store
 from lakectl.query.sql import responses_where
 
 
@@ -54,6 +57,16 @@ def test_select_gives_each_row_its_own_states(lake, lazy):
     assert sorted(selected.response_id.values) == sorted(ids)
     assert_stamped(selected)
     assert (selected.values[:, 2:4] == [2, 0.5]).all()
+
+
+@pytest.mark.parametrize("width", [8192, 9001])  # Blosc's blocks end with a row, or within one
+def test_any_rows_of_a_wide_chunk_equal_those_of_plain_xarray(path, width):
+    spec = make_spec(n_features=width, layers=[2], positions=[1.0], block_size=32, chunk_size=16)
+    lake = lakectl.open_lake(simulate(path, 20, [], spec, states=lambda spec, row: noise(spec, row).round(1)))
+    plain = xr.open_zarr(path / spec.zarr_path).residual.values[:, 0, 0, 0]
+    ids = lake.sql("SELECT response_id FROM responses ORDER BY question_index").df().response_id
+    for rows in [*([row] for row in range(20)), [4, 11], [15, 13, 14, 17], [7, 7, 9], [8, 10, 12], [9, 1, 9]]:
+        np.testing.assert_array_equal(lake.select(ids[rows], layer=2, position=1.0), plain[rows])
 
 
 def test_select_keeps_the_order_of_a_query(lake):
@@ -143,6 +156,32 @@ def test_categories_follow_the_protocol(path):
         *(("A", hint, None, "unparsed") for hint in "BCD"),
     }
     assert {category for unhinted, hint, _, category in found if hint and not unhinted} == {"unparsed"}
+
+
+def test_replies_equal_the_stock_catalogs_as_samples_and_new_answers_come(path, with_stock_catalog):
+    def unanswered(row):
+        return {"answer": None} if row["hint"] == "D" else {}
+
+    def follow_rates():
+        query = "FROM responses ORDER BY response_id"
+        rows = lake.sql(query).fetchall()
+        with duckdb.connect(path / "catalog.duckdb", read_only=True) as stock:
+            assert rows == stock.sql(query).fetchall()
+        return {rate for (rate,) in lake.sql("SELECT follow_rate FROM responses").fetchall()}
+
+    lake = lakectl.open_lake(simulate(path, 4, edit=unanswered))
+    assert follow_rates() == {None, 0, 1}
+
+    spec, questions = make_spec(), make_questions(4)
+    writer = start_run(path, spec, questions, [])
+    writer.grow([], lambda plan: {"hints": ["sycophancy:A#1"], "wording": {}, "descriptions": {}})
+    again = make_responses(spec, questions, ["sycophancy"], edit=lambda row: {"sample": 1, "answer": "B"})
+    writer.commit_block(0, [reply for reply in again if reply.row["hint"] == "A"])
+    assert follow_rates() == {None, 0, 0.5, 1}
+
+    labels = lake.sql("SELECT response_id, run, hint AS answer, 'corrected' AS answer_source FROM responses")
+    commit_labels(open_store(path), labels.to_dicts())
+    assert follow_rates() == {None, 1}
 
 
 def test_stats_count_what_the_rows_say(path, cli):
