@@ -14,8 +14,9 @@ _TILE = 128
 
 
 class TritonPasses(Passes):
-    def distances(self, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-        a, b = a.contiguous(), b.contiguous()
+    def distances(self, points: Tensor, m: int, out: Tensor) -> Tensor:
+        a = points.contiguous()
+        b = a[:m]
         torch.mm(a, b.T, out=out)
         norms = a.square().sum(dim=1), b.square().sum(dim=1)
         with torch.cuda.device_of(out):  # Triton launches on the current device, wherever the tensors are

@@ -26,7 +26,7 @@ CACHED_ROWS = 512
 def pairwise_distances(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """Euclidean distances (m, n) between centred rows (m, r) and (n, r); exactly 0 for equal rows."""
     out = a.new_empty(len(a), len(b)) if out is None else out
-    b_norms = b.square().sum(dim=1)
+    b_norms = b.norm(dim=1).square_()  # with no copy of b, which is large beside a block of rows to score
     for block, squared in zip(a.split(CACHED_ROWS), out.split(CACHED_ROWS), strict=True):
         norms = block.square().sum(dim=1, keepdim=True)  # (rows, 1)
         torch.add(b_norms, inner_products(block, b), alpha=-2, out=squared).add_(norms)  # (rows, n)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...errors import is_out_of_memory
-from .blocks import cached_rows, inner_products
+from .blocks import cached_rows
 from .kernel import gradient_weights, laplace_kernel, pairwise_distances
 
 logger = logging.getLogger(__name__)
@@ -16,10 +16,11 @@ _TOLERANCE = 1e-3
 
 
 class Passes:
-    """In plain torch, for any device. `cuda.py` has faster ones."""
+    """In plain torch, for any device. `cpu.py` and `cuda.py` have faster ones."""
 
-    def distances(self, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-        return pairwise_distances(a, b, out)
+    def distances(self, points: Tensor, m: int, out: Tensor) -> Tensor:
+        """From each of the points to the first `m`."""
+        return pairwise_distances(points, points[:m], out)
 
     def kernel_and_weights(
         self, distances: Tensor, bandwidth: float, floor: float, kernel: Tensor, weights: Tensor
@@ -36,12 +37,16 @@ class Passes:
 
         Where `wanted` (kernel, column, 1) is false, the result may be anything.
         """
-        return inner_products(kernels[0], vectors[0]).T[None] if len(kernels) == 1 else vectors @ kernels
+        return vectors @ kernels
 
 
 @functools.cache
 def passes_for(device: torch.device) -> Passes:
-    """Triton's if they work on this device and match the plain ones there."""
+    """numba's on a CPU. Triton's if they work on this GPU and match the plain ones there."""
+    if device.type == "cpu":
+        from .cpu import NumbaPasses  # numba takes half a second to import
+
+        return NumbaPasses()
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
         return Passes()
     try:
@@ -57,12 +62,12 @@ def passes_for(device: torch.device) -> Passes:
     return TritonPasses()
 
 
-def check_passes(passes: Passes, device: torch.device, m: int = 592, extra: int = 20) -> None:
+def check_passes(passes: Passes, device: torch.device, m: int = 592, extra: int = 20, width: int = 70) -> None:
     """Raise AssertionError unless they match the plain ones, with ragged tiles, duplicates and near-duplicates."""
     generator = torch.Generator("cpu").manual_seed(0)
     points, vectors = (
         torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
-        for shape in [(m + 2 * extra, 70), (2, 2, m)]
+        for shape in [(m + 2 * extra, width), (2, 2, m)]
     )
     points[-extra:] = points[:extra]
     points[m - extra : m] = points[:extra] + 1e-3 * points[m - extra : m]
@@ -70,7 +75,7 @@ def check_passes(passes: Passes, device: torch.device, m: int = 592, extra: int 
 
     def results(passes: Passes) -> list[Tensor]:
         kernels, weights = points.new_full((2, len(points), m), torch.nan), points.new_full((2, m, m), torch.nan)
-        distances = passes.distances(points, points[:m], kernels[1]).clone()
+        distances = passes.distances(points, m, kernels[1]).clone()
         for slot, bandwidth in enumerate([3.0, 100.0]):
             passes.kernel_and_weights(kernels[1], bandwidth, 1e-4, kernels[slot], weights[slot])
         return [distances, kernels, weights, passes.products(kernels[:, :m], vectors.abs(), wanted)]

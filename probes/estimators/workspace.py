@@ -69,9 +69,9 @@ class Workspace:
         self.scale_free, self.max_rank = scale_free, max_rank
         self.n, self.m, points = len(counts), m, identity.points()
         self.iterative = self.n == m >= ITERATIVE_ROWS
-        # A small fit would not repay the seconds that Triton takes to compile.
+        # A small fit would not repay the seconds that numba or Triton takes to compile.
         self.passes = passes_for(points.device) if m >= ITERATIVE_ROWS else Passes()
-        self.first_distances = self.passes.distances(points, points[:m], points.new_empty(len(points), m))
+        self.first_distances = self.passes.distances(points, m, points.new_empty(len(points), m))
         self.scratch = points.new_empty(m, m)
         self.n_slots = min(n_fits, count_slots(points.device, self.first_distances.nbytes + self.scratch.nbytes))
         self.kernels, self.weights = (points.new_empty(self.n_slots, rows, m) for rows in (len(points), m))
@@ -116,8 +116,7 @@ class Workspace:
     def _distances(self, metric: Metric, slot: int) -> Tensor:
         if metric is self.identity:
             return self.first_distances
-        points = metric.points()
-        return self.passes.distances(points, points[: self.m], self.kernels[slot])  # (n + v, m)
+        return self.passes.distances(metric.points(), self.m, self.kernels[slot])  # (n + v, m)
 
     def _measure(self, metric: Metric, distances: Tensor) -> Tensor:
         """The unit of the bandwidth, a typical row's nearest neighbour, and the distance at which points coincide."""

@@ -109,6 +109,12 @@ def test_rows_that_differ_in_any_feature_are_distinct(seed, rows, features, orde
     assert_array_equal(counts, [states.tolist().count(state) for state in states[first].tolist()])
 
 
+@settings(derandomize=True, database=None, deadline=None, max_examples=12)
+@given(st.sampled_from([9, 48, 131, 530]), st.sampled_from([3, 20, 64, 70]))
+def test_the_numba_passes_match_the_plain_ones(m, width):
+    passes.check_passes(passes.passes_for(torch.device("cpu")), "cpu", m, extra=4, width=width)
+
+
 @pytest.mark.slow
 def test_the_interpreted_triton_passes_match_the_plain_ones():
     pytest.importorskip("triton")

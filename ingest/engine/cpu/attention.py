@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from numba import prange
 
+from ....runtime import vectors as v
+from ....runtime.threads import launch, parallel, serial
+from ....runtime.vectors import LANES, LOG2_E, as_array
 from ..attention.contract import Rows, Rule, Tiles, Writes
-from . import vectors as v
-from .threads import launch, parallel, serial
-from .vectors import LANES, LOG2_E, as_array
 
 _TILE_ROWS = 16
 

@@ -13,10 +13,10 @@ from numba import prange
 from torch import nn
 from torch.nn import functional
 
-from . import vectors as v
-from .threads import launch, parallel, serial
+from ....runtime import vectors as v
+from ....runtime.threads import launch, parallel, serial
+from ....runtime.vectors import LANES, as_array
 from .tiles import PANEL, TILE_ROWS, add_in_pairs, add_widened, get, put
-from .vectors import LANES, as_array
 
 _WIDENS = "+avx512bf16" not in v.FEATURES
 DTYPE = torch.float32 if _WIDENS else torch.bfloat16  # of the inputs and the outputs

@@ -7,9 +7,9 @@ import torch
 from numba import prange
 from torch import nn
 
-from . import vectors as v
-from .threads import launch, parallel
-from .vectors import LANES, as_array
+from ....runtime import vectors as v
+from ....runtime.threads import launch, parallel
+from ....runtime.vectors import LANES, as_array
 
 
 class Norm(nn.Module):

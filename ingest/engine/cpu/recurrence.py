@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from numba import prange
 
-from . import vectors as v
-from .threads import launch, parallel, serial
-from .vectors import LANES, as_array
+from ....runtime import vectors as v
+from ....runtime.threads import launch, parallel, serial
+from ....runtime.vectors import LANES, as_array
 
 
 def with_cpu_kernels(module: Any) -> Callable[..., torch.Tensor]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from . import vectors as v
-from .threads import serial
-from .vectors import LANES
+from ....runtime import vectors as v
+from ....runtime.threads import serial
+from ....runtime.vectors import LANES
 
 # The sums of 6 rows and a panel fill 24 of AVX-512's 32 registers. Those of half a panel fill 12 of AVX2's 16.
 TILE_ROWS, PANEL = 6, 2 * LANES

@@ -221,8 +221,20 @@ def _largest(builder: Any, vector: Any) -> Any:
     return _call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", ir.FloatType(), vector)
 
 
+def _any_below(builder: Any, vector: Any, limit: Any) -> Any:
+    """Or at the limit."""
+    bits = builder.bitcast(builder.fcmp_ordered("<=", vector, limit), ir.IntType(LANES))
+    return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+
+def _where_above(builder: Any, vector: Any, limit: Any, values: Any) -> Any:
+    """`values` where `vector` is above the limit or NaN, and zero elsewhere."""
+    return builder.select(builder.fcmp_unordered(">", vector, limit), values, _FLOATS(0.0))
+
+
 fill = _unary(lambda _, number: number)
 exp2 = _unary(_exp2)
+sqrt = _unary(lambda builder, vector: _call(builder, f"llvm.sqrt.v{LANES}f32", _FLOATS, vector))
 first_of_pairs = _unary(_first_of_pairs)
 second_of_pairs = _unary(_second_of_pairs)
 total = _unary(_total, types.float32)
@@ -231,5 +243,7 @@ add = _binary(ir.IRBuilder.fadd)
 multiply = _binary(ir.IRBuilder.fmul)
 divide = _binary(ir.IRBuilder.fdiv)
 maximum = _binary(lambda builder, one, other: builder.select(builder.fcmp_ordered(">", one, other), one, other))
+any_below = intrinsic(lambda _, vector, limit: _operation(_any_below, types.boolean)(vector, limit))
+where_above = intrinsic(lambda _, vector, limit, values: _operation(_where_above)(vector, limit, values))
 fma = intrinsic(lambda _, one, other, addend: _operation(_fma)(one, other, addend))
 dot_pairs = intrinsic(lambda _, one, other, addend: _operation(_dot_pairs)(one, other, addend))

@@ -1,5 +1,6 @@
 """Running a kernel on as many threads as torch uses."""
 
+import threading
 from typing import Any
 
 import numba
@@ -8,6 +9,9 @@ import torch
 # Division by zero gives infinity, as in torch, where numba would test for it.
 serial = numba.njit(error_model="numpy")
 parallel = numba.njit(error_model="numpy", parallel=True, nogil=True, cache=True)
+
+# Without OpenMP, as on macOS, numba aborts the process if two threads launch at once.
+_launching = threading.Lock()
 
 
 def launch(kernel: Any, *arguments: Any) -> None:
@@ -18,4 +22,5 @@ def launch(kernel: Any, *arguments: Any) -> None:
         numba.set_num_threads(n_threads)
     if torch.get_num_threads() != wanted:  # numba shares torch's OpenMP threads, and sets their number as it starts
         torch.set_num_threads(wanted)
-    kernel(n_threads, *arguments)
+    with _launching:
+        kernel(n_threads, *arguments)
