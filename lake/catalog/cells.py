@@ -66,8 +66,10 @@ class History:
             stored = pc.or_(places.is_null(), differs)
         return given.where(stored), bool(pc.any(pc.and_(stored, differs)).as_py())
 
-    def texts_with(self, new: Cells) -> list[str]:
+    def texts_with(self, new: Cells) -> Counter[str]:
         """As `telling_texts`, of the whole column once it has these values."""
+        if not self._ids:
+            return telling_texts(new.values)
         newest = self.newest()
         return telling_texts(newest.where(pc.invert(pc.is_in(newest.ids, new.ids))).values, new.values)
 
@@ -89,8 +91,8 @@ def differ(values: pa.ChunkedArray, others: pa.ChunkedArray, places: pa.ChunkedA
     return pa.chunked_array(found, pa.bool_())
 
 
-def telling_texts(*columns: pa.ChunkedArray) -> list[str]:
-    """Texts that give the same type as all of these do. Of those that are read alike, one stands for the rest."""
+def telling_texts(*columns: pa.ChunkedArray) -> Counter[str]:
+    """Counted texts that give the type that all of these do. Of those that are read alike, one stands for the rest."""
     counts: Counter[str] = Counter()
     examples: dict[str, str] = {}
     for chunk in (chunk for column in columns for chunk in column.chunks):
@@ -101,7 +103,7 @@ def telling_texts(*columns: pa.ChunkedArray) -> list[str]:
                 examples.setdefault(pattern, found.field("values")[first].as_py())
                 found = found.filter(pc.invert(alike))
         counts.update(dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist(), strict=True)))
-    return [*examples.values(), *counts.elements()]
+    return Counter(examples.values()) + counts
 
 
 def encode_cells(key: str, columns: Mapping[str, Cells], commit: str) -> bytes:

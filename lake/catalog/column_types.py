@@ -41,8 +41,8 @@ class Reading(NamedTuple):
 
 
 def read_column(texts: Iterable[str | None]) -> Reading:
-    """The narrowest type that loses none of the values."""
-    counts = Counter(text for text in texts if text is not None)
+    """The narrowest type that loses none of the values. They may come counted, as a Counter."""
+    counts = Counter({text: count for text, count in Counter(texts).items() if text is not None})
     missing: dict[str, str | None] = {text: None for text in counts if text.lower() in _MISSING}
     present = [text for text, _ in counts.most_common() if text not in missing]
     words = {text.lower() for text in present}

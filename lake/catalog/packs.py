@@ -4,7 +4,7 @@ A pack leaves its parts where they are and packs never overlap, so it is safe be
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,12 +22,12 @@ def pack_path(name: str) -> str:
     return f"packs/{name}.parquet"
 
 
-def decode_part(data: bytes) -> Any:
+def decode_part(data: bytes, columns: Sequence[str] | None = None) -> Any:
     """The Arrow table that a part or a pack holds."""
     import pyarrow as pa  # imported late, because SQL starts faster without it
     import pyarrow.parquet as pq
 
-    return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+    return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
 
 
 def encode_rows(rows: Any) -> bytes:
@@ -39,9 +39,9 @@ def encode_rows(rows: Any) -> bytes:
     return sink.getvalue()
 
 
-def read_part(store: Commits, table: str, commit: str) -> Any:
+def read_part(store: Commits, table: str, commit: str, columns: Sequence[str] | None = None) -> Any:
     """The rows that a commit added to a table, checked against its manifest."""
-    return decode_part(store.read_file(TABLES[table].kind, commit, part_path(table, commit)))
+    return decode_part(store.read_file(TABLES[table].kind, commit, part_path(table, commit)), columns)
 
 
 def joined_parts(table: str, parts: list[Any]) -> Any:

@@ -25,10 +25,13 @@ def _ids(run: str, questions: tuple[str, ...], hints: tuple[str, ...]) -> frozen
 
 def without(rows: Any, ids: set[str]) -> Any:
     """The rows of an Arrow table that refer to none of these ids, in their order."""
-    columns = [rows[name].to_pylist() for name in _ID_COLUMNS if name in rows.column_names]
-    if not columns or not len(rows):
-        return rows
-    return rows.filter([ids.isdisjoint(values) for values in zip(*columns, strict=True)])
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    for name in [name for name in _ID_COLUMNS if name in rows.column_names]:
+        if found := ids.intersection(rows[name].unique().to_pylist()):
+            rows = rows.filter(pc.invert(pc.is_in(rows[name], pa.array(list(found)))))
+    return rows
 
 
 def check_not_deleted(store: Commits, names: Iterable[str], parts: Iterable[bytes] = (), own: str = "") -> None:

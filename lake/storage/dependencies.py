@@ -185,5 +185,5 @@ class _Survey:
         return run in self._standing["run"] and run not in self._shrunk_runs and not self._relabelled
 
     def _rows(self, table: str, commit: str, *columns: str) -> Iterator[tuple]:
-        part = read_part(self._store, table, commit)
+        part = read_part(self._store, table, commit, columns)
         return zip(*(part[column].to_pylist() for column in columns), strict=True)

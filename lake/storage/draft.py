@@ -176,8 +176,7 @@ def _make(store: Commits, draft: Draft, number: str, claimed: set[tuple[str, str
     # While the steps are carried out, the marker names a format that earlier versions of lakectl refuse to read.
     files = [(MARKER, revising_marker), *draft.files.added.items(), (MARKER, encode_marker)]
     try:
-        for index, (_, read) in enumerate(files):
-            folder.write(f"{staging}/{index}", read())
+        folder.write_all((f"{staging}/{index}", read()) for index, (_, read) in enumerate(files))
         moves = [(str(index), path) for index, (path, _) in enumerate(files)]
         removals = sorted(draft.files.removed, key=lambda path: not path.startswith(("packs/", "tables/")))
         announce(folder, number, attempt, {"watch": watch, "removals": removals, "moves": moves})

@@ -4,18 +4,23 @@ A merge copies what its target lacks. An excerpt copies what concerns its own re
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...errors import LakectlError
 from ..catalog.annotations import MOST_COLUMNS, ColumnType, annotation_columns, renamed_columns, stored_values
 from ..catalog.column_types import read_column
 from ..catalog.judged_columns import JudgedColumn, judged_columns
 from ..catalog.packs import encode_rows, read_part
-from ..catalog.tables import TABLES, part_path
+from ..catalog.tables import TABLES, arrow_schema, part_path
 from ..catalog.traces import TRACE_KEYS, Series, TraceWriter
 from ..storage.commits import Commits
 from ..storage.dependencies import KINDS
+from .histories import later_rows
 from .versions import new_stamps, stamped_part
 
 Row = dict[str, Any]
@@ -32,55 +37,38 @@ class Copier:
         self.listed = {kind: source.names(kind) for kind in reversed(KINDS)}
 
     def labels(self) -> int:
-        def versions(store: Commits, commit: str) -> list[tuple[Hashable, Any]]:
-            rows = read_part(store, "labels", commit).to_pylist()
-            return [(row["response_id"], (row["answer"], row["answer_source"])) for row in rows]
-
-        def conflict(reply: Any, ours: Any, theirs: Any) -> str:
+        def conflict(ours: Row, theirs: Row) -> str:
             return (
-                f"The reply {reply} was relabelled {ours[0] or 'none'} here and {theirs[0] or 'none'} in the other "
-                "lake. Give it the same answer in both, with `lakectl relabel --from FILE`."
+                f"The reply {ours['response_id']} was relabelled {ours['answer'] or 'none'} here and "
+                f"{theirs['answer'] or 'none'} in the other lake. Give it the same answer in both, with "
+                "`lakectl relabel --from FILE`."
             )
 
-        later = self._later_versions("label", versions, conflict)
-        for commit, wanted in later.items():
-            self._append("labels", "", read_part(self._source, "labels", commit).filter(wanted), {})
-        return sum(map(sum, later.values()))
+        count = 0
+        for _, rows in self._later_versions("labels", ["response_id"], ["answer", "answer_source"], conflict):
+            self._append("labels", "", rows, {})
+            count += len(rows)
+        return count
 
     def annotations(self) -> int:
-        renamed = {store: renamed_columns(store) for store in (self._source, self._target)}
-
-        def names(store: Commits, rows: Any) -> list[str]:
-            return [renamed[store].get(name, name) for name in rows["name"].to_pylist()]
-
-        def versions(store: Commits, commit: str) -> list[tuple[Hashable, Any]]:
-            rows = read_part(store, "annotations", commit)
-            cells = zip(rows["id"].to_pylist(), names(store, rows), strict=True)
-            # The first release stored columns that have no name, which no view shows.
-            return [
-                (cell if cell[1] else None, value) for cell, value in zip(cells, rows["value"].to_pylist(), strict=True)
-            ]
-
-        def conflict(cell: Any, ours: Any, theirs: Any) -> str:
+        def conflict(ours: Row, theirs: Row) -> str:
             return (
-                f"The column {cell[1]!r} has {ours!r} for {cell[0]} here, and {theirs!r} in the other lake. "
-                "Give it the same value in both, with `lakectl annotate`."
+                f"The column {ours['name']!r} has {ours['value']!r} for {ours['id']} here, and {theirs['value']!r} in "
+                "the other lake. Give it the same value in both, with `lakectl annotate`."
             )
 
         self._check_judges()
-        types = self._column_types()
-        later = self._later_versions("annotation", versions, conflict, lambda cell: cell[0])
-        for commit, wanted in later.items():
-            rows = read_part(self._source, "annotations", commit).filter(wanted)
-            own = names(self._source, rows)
+        types, count = self._column_types(), 0
+        for commit, rows in self._later_versions("annotations", ["id", "name"], ["value"], conflict):
             details = {name: value for name, value in self._details("annotation", commit).items() if name != "digest"}
             # A judge's marks are a hidden column, which is always text.
-            readings = {name: types.get(name, ("VARCHAR", {})) for name in own}
+            readings = {name: types.get(name, ("VARCHAR", {})) for name in rows["name"].unique().to_pylist()}
             details["columns"] = {name: [sql_type] for name, (sql_type, _) in readings.items()}
             details["respelt"] = {name: respelt for name, (_, respelt) in readings.items()}
             details["judges"] = judges_among(details, readings)
-            self._append("annotations", "", _with_column(rows, "name", own), details)
-        return sum(map(sum, later.values()))
+            self._append("annotations", "", rows, details)
+            count += len(rows)
+        return count
 
     def verdicts(self) -> int:
         """A reply that a monitor has judged in both lakes keeps the verdict that the target has."""
@@ -99,8 +87,6 @@ class Copier:
             if any(row["monitor"] in monitors for row in _rows(self._source, "monitors", key)):
                 self._copy("monitor", key, {})
         if parts:
-            import pyarrow as pa
-
             self._append("verdicts", "copied.", pa.concat_tables(parts, promote_options="default"), {})
         return sum(map(len, parts))
 
@@ -137,39 +123,36 @@ class Copier:
         return count
 
     def _later_versions(
-        self,
-        kind: str,
-        versions: Callable[[Commits, str], list[tuple[Hashable, Any]]],
-        conflict: Callable[[Any, Any, Any], str],
-        id_of: Callable[[Any], str] = str,
-    ) -> dict[str, list[bool]]:
-        """For each of the source's commits that has any, which of its rows continue a history that the target has.
+        self, table: str, cell: list[str], value: list[str], conflict: Callable[[Row, Row], str]
+    ) -> Iterator[tuple[str, pa.Table]]:
+        """Each of the source's commits that has any, with its rows that continue a history that the target has.
 
-        `versions` gives a cell and its new value for each row of a commit. Where both lakes have changed a cell in
-        their own ways and ended with different values, neither is the later one, and that is refused.
+        `cell` and `value` name columns, beginning with that of the reply's or question's id.
         """
-        commits = {name: versions(self._source, name) for name in self.listed[kind]}
-        theirs = _histories(commits.values())
-        ours = _histories(versions(self._target, name) for name in self._target.names(kind))
-        n_known: dict[Hashable, int] = {}
-        for cell, history in theirs.items():
-            own = ours.get(cell, [])
-            if cell is None or not self._has(id_of(cell)):
-                n_known[cell] = len(history)
-            elif history[: len(own)] == own:
-                n_known[cell] = len(own)
-            elif own[: len(history)] == history or own[-1] == history[-1]:
-                n_known[cell] = len(history)
-            else:
-                raise LakectlError(conflict(cell, own[-1], history[-1]))
-        seen: Counter[Hashable] = Counter()
+        commits, columns = self.listed[TABLES[table].kind], [*cell, *value]
 
-        def is_later(cell: Hashable) -> bool:
-            seen[cell] += 1
-            return seen[cell] > n_known[cell]
+        def joined(parts: Iterator[pa.Table]) -> pa.Table:
+            return pa.concat_tables([arrow_schema(table).empty_table().select(columns), *parts])
 
-        later = {name: [is_later(cell) for cell, _ in rows] for name, rows in commits.items()}
-        return {name: wanted for name, wanted in later.items() if any(wanted)}
+        def offered(columns: list[str] | None = None) -> Iterator[pa.Table]:
+            for rows in _parts(self._source, table, commits, columns):
+                ids = rows[cell[0]].unique().to_pylist() if self._ids is not None else []
+                unwanted = [one for one in ids if not self._has(one)]
+                yield rows.filter(~pc.field(cell[0]).isin(unwanted)) if unwanted else rows
+
+        later = None
+        if own := self._target.names(TABLES[table].kind):
+            later = later_rows(
+                joined(_parts(self._target, table, own, columns)), joined(offered(columns)), cell, conflict
+            )
+            if not later.any():
+                return
+        for commit, rows in zip(commits, offered(), strict=True):
+            if later is not None:
+                wanted, later = np.split(later, [len(rows)])
+                rows = rows if wanted.all() else rows.filter(wanted)
+            if len(rows):
+                yield commit, rows
 
     def _check_judges(self) -> None:
         """A column that both lakes have must be the same judge's in both, or no judge's."""
@@ -223,7 +206,7 @@ class Copier:
 
     def _append(self, table: str, prefix: str, rows: Any, details: dict[str, Any]) -> None:
         def files(name: str) -> list[tuple[str, bytes]]:
-            numbered = _with_column(rows, "part", [name] * len(rows)) if "part" in rows.column_names else rows
+            numbered = _with_column(rows, "part", pa.repeat(name, len(rows))) if "part" in rows.column_names else rows
             return [(part_path(table, name), encode_rows(numbered))]
 
         self._target.append(TABLES[table].kind, prefix, files, details)
@@ -245,17 +228,23 @@ def judges_among(details: dict[str, Any], names: Collection[str]) -> list[dict[s
     return [judged for judged in details.get("judges", ()) if JudgedColumn(**judged).mark_name in names]
 
 
-def _histories(commits: Iterable[list[tuple[Hashable, Any]]]) -> dict[Hashable, list]:
-    histories: dict[Hashable, list] = {}
-    for rows in commits:
-        for cell, value in rows:
-            histories.setdefault(cell, []).append(value)
-    return histories
+def _parts(store: Commits, table: str, commits: list[str], columns: list[str] | None) -> Iterator[pa.Table]:
+    """The rows of each commit, with the user's columns under their present names."""
+    renamed = renamed_columns(store)
+    for commit in commits:
+        rows = read_part(store, table, commit, columns)
+        if table == "annotations":
+            # The first release stored columns that have no name, which no view shows.
+            if not pc.all(named := pc.not_equal(rows["name"], "").fill_null(False), min_count=0).as_py():
+                rows = rows.filter(named)
+            for old, new in renamed.items():
+                rows = _with_column(rows, "name", pc.if_else(pc.equal(rows["name"], old), new, rows["name"]))
+        yield rows
 
 
 def _rows(store: Commits, table: str, commit: str) -> list[Row]:
     return read_part(store, table, commit).to_pylist()
 
 
-def _with_column(rows: Any, name: str, values: list[str]) -> Any:
-    return rows.set_column(rows.column_names.index(name), name, [values])
+def _with_column(rows: pa.Table, name: str, values: pa.Array) -> pa.Table:
+    return rows.set_column(rows.column_names.index(name), name, values)

@@ -164,7 +164,7 @@ def _remove_rows(store: Commits, draft: Draft, table: str, ids: set[str]) -> int
 
 def _of_columns(details: dict[str, Any], kept: Any) -> dict[str, Any]:
     """An annotation's details, less the columns of which it has no value left."""
-    names, details = set(kept["name"].to_pylist()), dict(details)
+    names, details = set(kept["name"].unique().to_pylist()), dict(details)
     for field in {"columns", "respelt"}.intersection(details):
         details[field] = {name: one for name, one in details[field].items() if name in names}
     if "judges" in details:

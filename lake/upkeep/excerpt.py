@@ -53,8 +53,9 @@ class Excerpt:
 
     def write(self, target: Commits, narrowed: Sequence[RunSpec]) -> None:
         """`narrowed` has, for each of `specs`, the run to write, with only the sites, layers and points to keep."""
-        for source, spec in zip(self.specs, narrowed, strict=True):
-            self._copy_run(source, RunWriter(target, spec, read_final_norm(self._store, spec.run)), spec.token_layers)
+        # All plans come first, since a step in a lake that has blocks writes its `catalog.duckdb` again.
+        for blocks in [self._plan_run(source, target, spec) for source, spec in zip(self.specs, narrowed, strict=True)]:
+            blocks.copy()
         copy_packs(self._store, target, "replies")
         compact(target, "block")
         copier = Copier(self._store, target, {one for key in KEYS for one in self.replies[key].unique().to_pylist()})
@@ -63,7 +64,8 @@ class Excerpt:
         copier.probes()
         copier.traces()
 
-    def _copy_run(self, source: RunSpec, writer: RunWriter, token_layers: Sequence[int]) -> None:
+    def _plan_run(self, source: RunSpec, target: Commits, spec: RunSpec) -> BlockCopier:
+        writer = RunWriter(target, spec, read_final_norm(self._store, spec.run))
         plan, own = read_plan(self._store, source), self.replies.filter(pc.field("run") == source.run)
         self._connection.register("own", own)
         questions = self._connection.sql(_QUESTIONS, params=[source.run]).to_dicts()
@@ -75,5 +77,5 @@ class Excerpt:
                 if questions[end]["question_index"] > questions[end - 1]["question_index"] + 1:
                     writer.grow(questions[:end], lambda _: axes)
         writer.grow(questions, lambda _: axes)
-        writer.add_token_layers(token_layers)
-        BlockCopier(self._store, self._parts, source, writer, own).copy()
+        writer.add_token_layers(spec.token_layers)
+        return BlockCopier(self._store, self._parts, source, writer, own)

@@ -147,13 +147,12 @@ class RunMerger:
             filled |= {(block, hint): arrays for hint in held_hints(details)}
             if not (hints := sorted(held_hints(details) - held.get(block, set()))):
                 continue
-            rows, own_name = read_part(other, "replies", name), f"{block_prefix(run, block)}{n_commits[block]:04d}"
-            rows = rows.filter([hint in hints for hint in rows["hint_index"].to_pylist()])
+            own_name = f"{block_prefix(run, block)}{n_commits[block]:04d}"
+            rows, part = self._copy_part(name, own_name, hints)
             entries, details = copy_shards(block, hints, arrays)
             details |= {"hint_types": sorted(set(rows["hint_type"].to_pylist())), "hints": hints}
             tokens.copy(own_name, hints, spec.token_layers, entries, details)
-            entries |= draft.add_files([(part_path("replies", own_name), encode_rows(rows))])
-            draft.put("block", own_name, entries, details)
+            draft.put("block", own_name, entries | part, details)
             n_commits[block] += 1
             self.n_replies += len(rows)
         for name in sorted({*own_lacking, *own_lacking_layers}):
@@ -164,6 +163,16 @@ class RunMerger:
             tokens.copy(name, hints, own_lacking_layers.get(name, []), entries, details)
             if arrays or "tokens" in details:
                 draft.put("fill", next_fill(draft, name), entries, details)
+
+    def _copy_part(self, commit: str, own_name: str, hints: list[int]) -> tuple[Any, dict[str, Any]]:
+        """The rows that are copied, with at least their `hint_type`, and the entry of their part for a manifest."""
+        other, theirs, ours = self._other, part_path("replies", commit), part_path("replies", own_name)
+        rows = read_part(other, "replies", commit, ["hint_index", "hint_type"])
+        if all(wanted := [hint in hints for hint in rows["hint_index"].to_pylist()]):
+            self._draft.files.add(ours, partial(other.read_file, "block", commit, theirs))
+            return rows, {ours: other.manifest("block", commit)["files"][theirs]}
+        rows = read_part(other, "replies", commit).filter(wanted)
+        return rows, self._draft.add_large_files([(ours, encode_rows(rows))])
 
     @cached_property
     def _connections(self) -> list[duckdb.DuckDBPyConnection]:

@@ -21,5 +21,6 @@ def write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[Any]
     careful = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     for values in chain([columns], rows):
         row = list(map(cell, values))
-        risky = any(isinstance(value, str) and re.search(r"[;\t\r]", value) for value in row)
+        texts = "".join(value for value in row if isinstance(value, str))
+        risky = any(mark in texts for mark in ";\t\r")
         (careful if risky else writer).writerow(row)

@@ -17,6 +17,7 @@ import lakectl
 from lakectl.lake.catalog.annotations import commit_annotations
 from lakectl.lake.catalog.answers import commit_labels
 from lakectl.lake.catalog.verdicts import commit_monitor, commit_verdicts
+from lakectl.lake.storage import folder
 from lakectl.lake.storage.store import open_store
 
 SECRET = "pilot-secret"
@@ -97,13 +98,14 @@ def kill_at_every_write(path, act, scratch, every=1):
 
     def keep_a_copy():
         if next(moments) % every == 0:
-            files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)  # noqa: PTH118
+            files = (os.path.join(parent, name) for parent, _, names in os.walk(path) for name in names)  # noqa: PTH118
             disk = frozenset((file, os.stat(file).st_ino, os.stat(file).st_size) for file in files)  # noqa: PTH116
             if disk not in copies:  # a sync, for one, leaves the same files
                 copies[disk] = shutil.copytree(path, scratch / str(len(copies)))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(open_store(path).folder), "each", lambda _, do, items: list(map(do, items)))
+        patch.setattr(folder, "_WRITES_AT_ONCE", 1)  # the disk must hold still while it is copied
         before_each_change(patch, keep_a_copy)
         act(path)
     new, found, checked = everything(path), [], {}

@@ -13,7 +13,7 @@ import lakectl
 from lakectl import LakectlError
 from lakectl.lake.catalog.answers import commit_labels
 from lakectl.lake.storage.store import open_store
-from lakectl.lake.upkeep.excerpt import Excerpt
+from lakectl.lake.upkeep import excerpt
 
 
 def answers(path):
@@ -30,14 +30,14 @@ def test_an_exported_lake_is_replaced_whole_or_not_at_all(path, tmp_path, monkey
     with pytest.raises(LakectlError, match="--overwrite"):
         lake.export(small)
 
-    def stop(excerpt, source, writer, token_layers):
+    def stop(source, target, table):
         assert answers(small) == before  # as a kill at this moment would leave it
         with pytest.raises(LakectlError, match="has not finished"):
-            lakectl.open_lake(writer.store.folder.root)
+            lakectl.open_lake(target.folder.root)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Excerpt, "_copy_run", stop)
+        patch.setattr(excerpt, "copy_packs", stop)
         with pytest.raises(KeyboardInterrupt):
             lake.export(small, overwrite=True)
     assert list(small.parent.iterdir()) == [small]
