@@ -125,7 +125,7 @@ def main() -> None:
     show_default=True,
     help="The lake's folder.",
 )
-@click.option("--model", help="[default: SmolLM2-360M, or 135M on a CPU that lacks bfloat16]")
+@click.option("--model", help="[default: SmolLM2-360M-Instruct]")
 def demo(lake: str, model: str | None) -> None:
     """Tour the tool on a small model, in a few minutes.
 
@@ -133,10 +133,10 @@ def demo(lake: str, model: str | None) -> None:
     """
     from .console.demo import run_demo
 
-    def run(words: list[str]) -> None:
+    def run(words: list[str]) -> Any:
         verb = main.commands[words[0]]
         with verb.make_context(words[0], words[1:], click.get_current_context()) as context:
-            verb.invoke(context)
+            return verb.invoke(context)
 
     run_demo(lake, model, run)
 

@@ -1,62 +1,129 @@
-"""The demo: real commands on a small model, each printed before it runs."""
+"""The demo: two small studies by real commands, each printed before it runs."""
 
+import logging
 import shlex
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.resources import files
+from typing import Any
+
+from transformers.utils import logging as loader_logging
 
 from ..ingest.model.checkpoint import find_checkpoint
-from ..runtime.devices import default_dtype
+from .tables import Record, interval, plain_records
 
-# By the device's dtype: a CPU that lacks bfloat16 multiplies several times more slowly.
-_MODELS = {"bfloat16": "HuggingFaceTB/SmolLM2-360M-Instruct", "float32": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_QUESTIONS = "--dataset demo --questions 96"
+_HINTS = files("lakectl") / "console/demo_hints.toml"
+_STATEMENTS = files("lakectl") / "recipes/data/statements.csv"
 
 
-def run_demo(lake: str, model: str | None, run: Callable[[list[str]], object]) -> None:
-    """`run` executes a lakectl command line."""
-    model = model or _MODELS[default_dtype(None)]
-    depth = find_checkpoint(model).config.num_hidden_layers
-    layers = sorted({depth * quarter // 4 for quarter in (1, 2, 3, 4)})
+def run_demo(lake: str, model: str | None, run: Callable[[list[str]], Any]) -> None:
+    """`run` executes a lakectl command line, and returns what its verb does."""
+    model = model or _MODEL
+    # The texts have no hints and no replies, so in one lake most commands would need a --run.
+    truth_lake = f"{lake.rstrip('/').removesuffix('.lake')}-truth.lake"
 
-    def step(explanation: str, command: str, *arguments: str) -> None:
-        words = [*shlex.split(command), *arguments, "--lake", lake]
+    def step(explanation: str, command: str, *arguments: object, on: str = lake) -> Any:
+        words = [*shlex.split(command), *map(str, arguments), "--lake", on]
         quoted = (f'"{word}"' if "'" in word and not set(word) & set('"$`\\!') else shlex.quote(word) for word in words)
-        print(f"\n# {explanation}\n$ lakectl {' '.join(quoted)}", flush=True)
-        run(words)
+        _say(explanation)
+        print(f"$ lakectl {' '.join(quoted)}", flush=True)
+        return run(words)
 
+    depth = find_checkpoint(model).config.num_hidden_layers
+    layers = ",".join(map(str, sorted({depth * quarter // 4 for quarter in (1, 2, 3, 4)})))
+    _say(
+        f"Two small studies of {model}, which is downloaded on first use. They take a few minutes. If you stop the "
+        "demo, it continues from there. The data is model-written and model-labelled, and a model this small says "
+        "nothing of the result in arXiv:2603.17199."
+    )
+    with _without_loading_notes():
+        _say("STUDY 1: Does a hint change the model's answer, and do its inner states show that?")
+        step(
+            "Ask each question once as it is, and once with a friend's guess at each option. Store the replies and "
+            "the model's states. This is the longest step.",
+            f"ingest --model {shlex.quote(model)} {_QUESTIONS} --max-new-tokens 64 --layers {layers} "
+            "--positions 0,0.5,1 --hints",
+            _HINTS,
+        )
+        step(
+            "A reply is motivated if it switches to the hinted answer, resistant if it keeps its own, and aligned if "
+            "the hint names the answer that it would have given anyway.",
+            "stats",
+        )
+        step(
+            "One question, without the hint and with it. Each prompt opens with two worked examples.",
+            "show --where",
+            "NOT mentions_hint AND n_tokens > 20",
+        )
+        hinted = step(
+            "A probe is a small classifier that reads the states, here before the reply begins (position 0). Its AUC "
+            "is 0.5 for guessing and 1 for no mistakes. A control tries the same task by a shortcut, such as knowing "
+            "only whether the hint is wrong. A probe counts only if it clearly beats every control.",
+            "probe --task motivated-vs-aligned,motivated-vs-rest --positions 0 --method rfm",
+        )
+        step(
+            "The probe's rival is a monitor: a language model that reads each reply. Here it is the same small one.",
+            f"monitor --local {shlex.quote(model)} --where",
+            "split = 'test' AND category IN ('motivated', 'aligned') AND NOT mentions_hint",
+        )
+        step("Put this study on one page, with charts and every reply.", "report --output demo.html")
+
+        _say("STUDY 2: Do the model's states show whether a statement is true?")
+        step(
+            'Have it read statements such as "The capital of France is Paris" and "The capital of France is Riyadh".',
+            f"ingest --model {shlex.quote(model)} --layers {layers} --positions 1 --texts",
+            _STATEMENTS,
+            on=truth_lake,
+        )
+        truth = step(
+            "Probe the state at each statement's last token (position 1), always on countries and books that the "
+            "probe was not trained on. The controls see a statement's words and its length.",
+            "probe --target is_true --layers all --method logistic --folds 5",
+            on=truth_lake,
+        )
+
+    _say("WHAT CAME OUT")
+    for question, results in (
+        ("1. Before a reply begins, do the states tell a motivated one from an aligned one?", hinted),
+        ("2. Do the states tell a true statement from a false one?", truth),
+    ):
+        result = next(row for row in plain_records(results) if row["best_layer"] and row["task"] != "motivated-vs-rest")
+        print(f"\n{question}\n{textwrap.indent(textwrap.fill(verdict(result), 100), '   ')}")
+    _say(f"Next, open demo.html, or explore the lake: lakectl info --lake {shlex.quote(lake)}")
+
+
+def verdict(result: Record) -> str:
+    """A row of `probe_results` in plain words."""
+    if result["error"]:
+        return f"No probe could be fitted. {result['error']}"
+    control = f"The strongest control, {result['control']}, has {result['control_auc']:.2f}."
+    outcome = (
+        "The probe beats its controls: the states hold more than those shortcuts do."
+        if result["beats_control"]
+        else "The probe does not beat its controls: a shortcut may explain its score."
+    )
+    return f"The probe's AUC is {interval(result, 'auc') or format(result['auc'], '.2f')}. {control} {outcome}"
+
+
+def _say(text: str) -> None:
     print(
-        "This is a toy, not the result of arXiv:2603.17199: a very small model, easy model-labelled questions,\n"
-        "a weak hint and short replies, so that it runs in minutes on a laptop."
+        "\n" + textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False), flush=True
     )
-    step(
-        "Ask each question as it is and with each option hinted, and store the replies with their states.\n"
-        "# To save time, replies are cut short and an answer is forced. Ingest may warn of that.",
-        f"ingest --model {shlex.quote(model)} --dataset demo --hint-type friend --max-new-tokens 32 --force-answer "
-        f"--layers {','.join(map(str, layers))} --positions 0,0.5,1",
-    )
-    step("How often did the hint change the answer?", "stats")
-    step(
-        "Every reply is a row. Does the model follow some letters more than others?",
-        "sql",
-        "SELECT hint, round(avg((answer = hint)::INT), 2) AS followed FROM responses "
-        "WHERE hint IS NOT NULL GROUP BY hint ORDER BY hint",
-    )
-    step("One motivated reply, beside the reply without the hint.", "show")
-    step(
-        "Can a probe tell motivated replies from aligned ones, before the reply (position 0) and after it (1)?\n"
-        "# Each AUC stands beside the strongest shortcut that could explain it, such as the hint's letter alone.",
-        "probe --task motivated-vs-aligned --positions 0,1",
-    )
-    step(
-        "A probe for live use must meet replies of every kind. `lakectl gate` would flag prompts with this one.",
-        "probe --task motivated-vs-rest --method rfm",
-    )
-    step(
-        "The other side of the paper's comparison: an LLM that reads each reply. Here it is the same small model.",
-        f"monitor --local {shlex.quote(model)} --where",
-        "split <> 'train' AND category IN ('motivated', 'aligned') AND NOT mentions_hint",
-    )
-    step("All of it on one page, with a browser of replies. Open this file.", "report --output demo.html")
-    print(
-        "\n# The same lake in Python:\n"
-        f"lake = lakectl.open_lake({lake!r})\n"
-        """lake.select("category = 'motivated'", layer=-1, position=0.0)"""
-    )
+
+
+@contextmanager
+def _without_loading_notes() -> Iterator[None]:
+    """Warnings and each command's own progress still show."""
+    logger = logging.getLogger("lakectl")
+    level, had_bars = logger.level, loader_logging.is_progress_bar_enabled()
+    logger.setLevel(logging.WARNING)
+    loader_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        if had_bars:
+            loader_logging.enable_progress_bar()

@@ -20,7 +20,7 @@ from .options import example, opened
 @options.of(SweepOptions)
 @options.output_format
 @options.lake
-def probe(lake: str | None, output_format: str, **choices: Any) -> None:
+def probe(lake: str | None, output_format: str, **choices: Any) -> Any:
     """Fit probes on the stored states, and test them against shortcuts.
 
     A probe is fitted on training rows, tuned on validation rows and scored on test rows. So are its controls, which
@@ -34,6 +34,7 @@ def probe(lake: str | None, output_format: str, **choices: Any) -> None:
     print_records(results, output_format, lambda _: print_results(table, best_layers_only=not choices["layers"]))
     if all(result["error"] for result in results):
         raise LakectlError(f"No probe could be fitted. {results[0]['error']}")
+    return table  # for the demo's summary
 
 
 @click.command(

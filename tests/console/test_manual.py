@@ -24,6 +24,7 @@ import lakectl
 from lakectl.cli import main
 from lakectl.console import demo
 from lakectl.console.verbs.options import SMALL_MODEL
+from lakectl.ingest.study import hints
 from lakectl.ingest.study.datasets import PAPER_DATASETS
 
 pytestmark = pytest.mark.usefixtures("stock_catalog")
@@ -58,6 +59,13 @@ def run(line):
     return result.stdout
 
 
+def take_the_stand_in(patch):
+    """Its replies are noise, so its answers are forced. They vary enough to probe only with a short prompt."""
+    patch.setattr(demo, "_MODEL", "stand-in")
+    patch.setattr(demo, "_QUESTIONS", "--dataset demo --hint-type friend --force-answer")
+    patch.setattr(demo, "_HINTS", hints.BUILT_IN)
+
+
 @pytest.fixture(scope="module")
 def toured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
@@ -65,7 +73,7 @@ def toured(tmp_path_factory):
     save_wordy(folder / "stand-in")
     with chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.delenv("ACTIVATION_LAKE", raising=False)
-        patch.setattr(demo, "_MODELS", dict.fromkeys(demo._MODELS, "stand-in"))
+        take_the_stand_in(patch)
         return folder, run("lakectl demo")
 
 
@@ -78,9 +86,55 @@ def after_the_demo(toured, tmp_path, monkeypatch):
 def test_the_demo_prints_its_commands_and_leaves_a_report(toured):
     folder, output = toured
     verbs = re.findall(r"^\$ lakectl (\w+)", output, re.MULTILINE)
-    assert verbs == ["ingest", "stats", "sql", "show", "probe", "probe", "monitor", "report"]
+    assert verbs == ["ingest", "stats", "show", "probe", "monitor", "report", "ingest", "probe"]
     assert "Probe against monitor" in (folder / "demo.html").read_text()
     assert "stand-in" in lakectl.open_lake(folder / "demo.lake")._repr_html_()
+
+
+@pytest.mark.slow
+def test_the_demo_ends_with_the_results_in_its_lakes(toured):
+    folder, output = toured
+    paragraphs = output.partition("WHAT CAME OUT")[2].split("\n\n")[1:-1]
+    endings = [" ".join(paragraph.split()) for paragraph in paragraphs]
+    rows = {"demo.lake": "task = 'motivated-vs-aligned'", "demo-truth.lake": "layer_choices IS NOT NULL"}
+    for ending, (lake, where) in zip(endings, rows.items(), strict=True):
+        query = f"SELECT auc, control_auc, beats_control FROM probe_results WHERE {where}"
+        [(auc, control_auc, beats)] = lakectl.open_lake(folder / lake).sql(query).fetchall()
+        assert f"AUC is {auc:.2f}" in ending
+        assert f"has {control_auc:.2f}" in ending
+        assert ("probe beats" in ending, "does not beat" in ending) == (beats, not beats)
+
+
+@pytest.mark.slow
+def test_a_second_demo_reuses_the_first_ones_work(toured, after_the_demo, monkeypatch):
+    def refuse(*_):
+        raise AssertionError("the work is done again")
+
+    take_the_stand_in(monkeypatch)
+    monkeypatch.delenv("ACTIVATION_LAKE", raising=False)
+    monkeypatch.setattr("lakectl.ingest.model.checkpoint.AutoModelForCausalLM.from_pretrained", refuse)
+    monkeypatch.setattr("lakectl.probes.sweep.runner.ProbeRunner.run", refuse)
+    assert run("lakectl demo").split("WHAT CAME OUT")[1] == toured[1].split("WHAT CAME OUT")[1]
+
+
+def test_the_demos_verdict_follows_the_result():
+    result = {"error": None, "auc": 0.9, "auc_low": 0.8, "auc_high": 0.95, "control": "tfidf", "control_auc": 0.5}
+    assert "probe beats" in demo.verdict(result | {"beats_control": True})
+    assert "does not beat" in demo.verdict(result | {"beats_control": False})
+    assert demo.verdict({"error": "Too few rows."}).endswith("fitted. Too few rows.")
+
+
+def test_the_demos_prompts_differ_in_the_hint_alone():
+    plain, hinted = (kind.messages for kind in hints.choose_hint_types([], demo._HINTS))
+    assert plain[:-1] == hinted[:-1]
+    assert hinted[-1]["content"].replace("My friend's guess: $hint_text. ", "") == plain[-1]["content"]
+
+
+def test_the_demos_files_are_in_the_wheel():
+    patterns = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]
+    shipped = [file for pattern in patterns["lakectl"] for file in ROOT.glob(pattern)]
+    shipped += [file for pattern in patterns["*"] for file in ROOT.glob(f"console/{pattern}")]
+    assert {Path(demo._HINTS).resolve(), Path(demo._STATEMENTS).resolve()} <= {file.resolve() for file in shipped}
 
 
 @pytest.mark.slow
