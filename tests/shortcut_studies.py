@@ -5,10 +5,11 @@ import pandas as pd
 from scipy.stats import norm
 
 from lakectl.lake.catalog.task_names import ALIGNED
-from lakectl.probes.sweep.controls import ProbeControls, SharedControls
+from lakectl.probes.sweep.controls import ProbeControls
 from lakectl.probes.sweep.evaluate import evaluate
 from lakectl.probes.sweep.fit import Method
 from lakectl.probes.sweep.rows import TaskRows
+from lakectl.probes.sweep.shared_controls import SharedControls
 from lakectl.probes.sweep.tasks import TASKS
 from lakectl.query.statistics.intervals import Jackknife, Scores
 
@@ -87,7 +88,7 @@ def study(seed, shortcuts, n_questions, signal):
             "hint_token": None,
         }
     )
-    return TaskRows(TASKS[ALIGNED], table, {}), states.astype(np.float32)
+    return TaskRows(TASKS[ALIGNED], table, table[["label", "split"]], {}), states.astype(np.float32)
 
 
 def words(random, fewest, most):

@@ -8,9 +8,10 @@ from scipy.stats import spearmanr
 from shortcut_studies import words
 from sklearn.metrics import r2_score, roc_auc_score
 
-from lakectl.probes.sweep.controls import ProbeControls, SharedControls
+from lakectl.probes.sweep.controls import ProbeControls
 from lakectl.probes.sweep.fit import Method
 from lakectl.probes.sweep.rows import TaskRows
+from lakectl.probes.sweep.shared_controls import SharedControls
 from lakectl.probes.sweep.tasks import Task
 from lakectl.probes.sweep.trial import Trial, cross_validate, fit_scorer
 
@@ -93,4 +94,4 @@ def study(seed, n_groups, rows_per_group, numeric, shortcut, signal):
     task = (
         Task("regression:y", (), (), target="y") if numeric else Task("target:y", ("0",), (), positive="1", target="y")
     )
-    return TaskRows(task, table, {}), states.astype(np.float32)
+    return TaskRows(task, table, table[["label", "split"]], {}), states.astype(np.float32)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import duckdb
 import numpy as np
@@ -11,7 +11,11 @@ import safetensors.numpy
 from ...errors import LakectlError
 from ..storage.commits import Commits
 from .database import after_commit
-from .tables import encode_part, timestamp
+from .packs import encode_rows
+from .tables import arrow_schema, encode_part, part_path, timestamp
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Row = Mapping[str, Any]
 Saved = tuple[dict[str, Any], dict[str, np.ndarray]]  # a description, and arrays
@@ -29,10 +33,16 @@ def commit_probe(store: Commits, row: Row, saved: Saved | None) -> None:
     after_commit(store, "probe")
 
 
-def commit_result(store: Commits, row: Row, controls: Sequence[Row], scores: Sequence[Row]) -> None:
-    name = row["result_id"]
+def commit_result(store: Commits, row: Row, controls: Sequence[Row] = (), scores: Sequence[pd.DataFrame] = ()) -> None:
+    """A column that a table of `scores` leaves out is NULL."""
+    import pyarrow as pa  # not at the top, since few of this module's users write
+
+    name, schema = row["result_id"], arrow_schema("probe_scores")
+    tables = [pa.table(dict(table.assign(result_id=name))) for table in scores]
+    tables = [table.cast(pa.schema(map(schema.field, table.column_names))) for table in tables]
+    scored = pa.concat_tables([schema.empty_table(), *tables], promote_options="default")
     files = [
-        encode_part("probe_scores", name, [{**score, "result_id": name} for score in scores]),
+        (part_path("probe_scores", name), encode_rows(scored)),
         encode_part("probe_controls", name, [{**control, "result_id": name} for control in controls]),
         encode_part("probe_results", name, [{**row, "created_at": timestamp()}]),
     ]

@@ -1,8 +1,6 @@
 """What could give a probe its score. Each control is fitted on the probe's rows and scored on its test rows."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,82 +9,15 @@ from scipy.optimize import nnls
 
 from ...errors import LakectlError
 from ...lake.catalog.task_names import ALL_SHORTCUTS
-from ...lake.points import PointLabel
 from ...query.statistics.intervals import Scores
 from ..estimators import TokenRows
-from .fit import Input, Method, Scorer, one_a_row
+from .evaluate import Estimates
+from .fit import Input, Method, one_a_row
 from .metrics import best_threshold
 from .rows import TaskRows
-from .shortcuts import Shortcut, ShortcutModel, ShortcutRegression, find_shortcut
-from .texts import cuts_prompt, up_to
+from .shared_controls import Points, SharedControls
 
 ReadFeatures = Callable[[Any], Input]  # from numbers of a run's rows to the probe's input
-Points = tuple[PointLabel, ...]
-
-# Each control's name, and the column that it reads.
-_HINT_SHORTCUTS = {"wrong_hint": "right_hint", "hint_letter": "hint"}
-_PROMPT_SHORTCUTS = {"hint_type": "hint_type", "prompt_length": "prompt_length", "prompt_tfidf": "prompt_words"}
-_REPLY_SHORTCUTS = {"cot_length": "cot_length", "tfidf": "reply_words"}
-_TEXT_SHORTCUTS = {"text_length": "cot_length", "tfidf": "reply_words"}  # of plain texts, which have no prompt
-
-
-@dataclass(frozen=True)
-class _Fitted:
-    shortcuts: list[Shortcut]
-    scorers: dict[str, Scorer]
-
-
-class SharedControls:
-    """The controls that need no states. Each is fitted once, and serves every layer and method on the same rows."""
-
-    def __init__(self, read_texts: Callable[[TaskRows], pd.DataFrame]) -> None:
-        """`read_texts` gives a table as `texts.with_texts` does."""
-        self._texts = functools.lru_cache(maxsize=8)(read_texts)
-        self._before_the_reply = functools.cache(self._fit_before_the_reply)
-        self._fitted = functools.cache(self._fit)
-        self.scores = functools.cache(self._scores)
-        self.on_validation = functools.cache(self._on_validation)
-
-    def _scores(self, rows: TaskRows, points: Points, test: TaskRows) -> dict[str, Scores]:
-        """Of the controls that are fitted on `rows` and see the reply up to `points`, on the test rows of `test`."""
-        table = self._split(test, "test", points)
-        scores = {name: scorer(table) for name, scorer in self._fitted(rows, points).items()}
-        if rows.task.recovers_hint:
-            classes, answers = np.unique(rows.table["label"]), table["answer"].to_numpy(object, na_value="")
-            return {"final_answer": Scores((answers[:, None] == classes).astype(float), classes, answers), **scores}
-        return scores
-
-    def _on_validation(self, rows: TaskRows, points: Points) -> Scores:
-        return self._fitted(rows, points)[ALL_SHORTCUTS](self._split(rows, "validation", points))
-
-    def _fit_before_the_reply(self, rows: TaskRows, points: Points) -> _Fitted:
-        columns = _PROMPT_SHORTCUTS if rows.task.recovers_hint else _HINT_SHORTCUTS | _PROMPT_SHORTCUTS
-        return _each_alone(columns, self._split(rows, "train", points), self._split(rows, "validation", points))
-
-    def _fit(self, rows: TaskRows, points: Points) -> dict[str, Scorer]:
-        train, validation = self._split(rows, "train", points), self._split(rows, "validation", points)
-        columns = _REPLY_SHORTCUTS if any(map(len, train["prompt_words"])) else _TEXT_SHORTCUTS
-        prompt = self._before_the_reply(rows, points if cuts_prompt(points) else ())
-        reply = _each_alone(columns, train, validation)
-        shortcuts = prompt.shortcuts + reply.shortcuts
-        if rows.task.recovers_hint:
-            shortcuts += [found for column in ("answer", "gold") if (found := find_shortcut(train, column))]
-        return prompt.scorers | reply.scorers | {ALL_SHORTCUTS: _scorer(shortcuts, train, validation)}
-
-    def _split(self, rows: TaskRows, split: str, points: Points = ()) -> pd.DataFrame:
-        table = self._texts(rows).loc[rows.splits[split].index]
-        return up_to(table, points) if points else table
-
-
-def _each_alone(columns: dict[str, str], train: pd.DataFrame, validation: pd.DataFrame) -> _Fitted:
-    found = {name: shortcut for name, column in columns.items() if (shortcut := find_shortcut(train, column))}
-    return _Fitted(list(found.values()), {name: _scorer([one], train, validation) for name, one in found.items()})
-
-
-def _scorer(shortcuts: list[Shortcut], train: pd.DataFrame, validation: pd.DataFrame) -> Scorer:
-    if train["label"].dtype.kind == "f":
-        return Scorer(ShortcutRegression(shortcuts, train, validation), None)
-    return Scorer.calibrated(ShortcutModel(shortcuts, train, validation), validation, validation["label"].to_numpy())
 
 
 class ProbeControls:
@@ -114,6 +45,11 @@ class ProbeControls:
         together = _combined(on_validation, labels, (scores[ALL_SHORTCUTS], unhinted))
         return scores | {"unhinted_states": unhinted, ALL_SHORTCUTS: together}
 
+    def shared_estimates(self, test: TaskRows, points: Points) -> dict[str, Estimates]:
+        """Of those of `scores` that are the same for every layer and method."""
+        known = self._shared.estimates(self.rows, points, test)
+        return {name: one for name, one in known.items() if name != ALL_SHORTCUTS or not self._unhinted}
+
 
 def _combined(on_validation: tuple[Scores, Scores], labels: np.ndarray, on_test: tuple[Scores, Scores]) -> Scores:
     """The weighted sum of two controls. Validation rows give the weights, since a kernel recalls its training rows."""
@@ -136,7 +72,7 @@ class _UnhintedStates:
         states = self._with_mean(states, ~present)
         held_out = self._filled(validation, read)
         self._scorer = method.fit(states, train["label"].to_numpy(), held_out, validation["label"].to_numpy())
-        self.on_validation = self._scorer(held_out)
+        self.on_validation = self._scorer.on_validation
 
     def __call__(self, table: pd.DataFrame, read: ReadFeatures) -> Scores:
         return self._scorer(self._filled(table, read))

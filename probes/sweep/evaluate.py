@@ -11,33 +11,30 @@ from .metrics import balanced_accuracy, recall_at
 from .rows import TaskRows
 
 Row = dict[str, Any]
+Estimates = dict[str, Estimate]  # by metric
 
 
 def evaluate(
-    rows: TaskRows, test: pd.DataFrame, scores: Scores, controls: Mapping[str, Scores]
+    rows: TaskRows,
+    test: pd.DataFrame,
+    scores: Scores,
+    controls: Mapping[str, Scores],
+    known: Mapping[str, Estimates] = frozendict(),
 ) -> tuple[Row, list[Row]]:
     """The columns of a result, and a row for each control. The probe was fitted on `rows`, and scored on `test`.
 
     For a cross-validation, `test` has a `fold`, and `rows` are those of any one fold.
+    `known` has what `estimate` has already given for some of the controls.
     """
     task, labels = rows.task, test["label"].to_numpy()
-    jackknife = Jackknife(test["group_id"].to_numpy(), test["fold"].to_numpy() if "fold" in test else None)
-
-    def estimates(guesses: Scores) -> dict[str, Estimate]:
-        if task.numeric:
-            return {
-                "rank_correlation": jackknife.rank_correlation(labels, guesses),
-                "r2": jackknife.r2(labels, guesses),
-            }
-        return {"auc": jackknife.auc(labels, guesses), "accuracy": jackknife.accuracy(labels, guesses)}
-
-    probe = estimates(scores)
+    jackknife = jackknife_of(test)
+    probe = estimate(jackknife, labels, scores)
     result: Row = {column: value for name, one in probe.items() for column, value in one.columns(name).items()}
     if not task.numeric:
         result |= _further_figures(task.matched_on, test, scores, jackknife)
 
     def against(control: str, guesses: Scores) -> Row:
-        own = estimates(guesses)
+        own = known.get(control) or estimate(jackknife, labels, guesses)
         figures = {name: one.columns(name)[name] for name, one in own.items()}
         return {"control": control, **figures, **(probe[task.metric] - own[task.metric]).columns("margin")}
 
@@ -50,6 +47,17 @@ def evaluate(
     if task.numeric:  # from chance to perfect, a correlation goes twice as far as an AUC
         needed *= 2
     return result | {"control": _deciding_control(compared, task.metric, needed), "margin_needed": needed}, compared
+
+
+def jackknife_of(test: pd.DataFrame) -> Jackknife:
+    return Jackknife(test["group_id"].to_numpy(), test["fold"].to_numpy() if "fold" in test else None)
+
+
+def estimate(jackknife: Jackknife, labels: np.ndarray, scores: Scores) -> Estimates:
+    """Labels that are floats are a numeric target."""
+    if labels.dtype.kind == "f":
+        return {"rank_correlation": jackknife.rank_correlation(labels, scores), "r2": jackknife.r2(labels, scores)}
+    return {"auc": jackknife.auc(labels, scores), "accuracy": jackknife.accuracy(labels, scores)}
 
 
 def _same_for_all(rows: TaskRows, like: Scores) -> Scores:

@@ -35,12 +35,6 @@ class Scorer:
     estimator: Any
     threshold: float | None
 
-    @classmethod
-    def calibrated(cls, estimator: Any, validation: Any, labels: np.ndarray) -> Scorer:
-        """With the threshold that suits the validation rows. Only a binary task, whose labels are 0 and 1, has one."""
-        binary = labels.dtype.kind == "i"
-        return cls(estimator, best_threshold(labels, estimator.decision_function(validation)) if binary else None)
-
     def __call__(self, features: Any) -> Scores:
         if not hasattr(self.estimator, "classes_"):
             return Scores.numeric(self.estimator.predict(features))
@@ -53,16 +47,31 @@ class Scorer:
 
 
 @dataclass(frozen=True)
+class Calibrated(Scorer):
+    on_validation: Scores
+
+    @classmethod
+    def of(cls, estimator: Any, validation: Any, labels: np.ndarray) -> Calibrated:
+        """With the threshold that suits the validation rows. Only a binary task, whose labels are 0 and 1, has one."""
+        if labels.dtype.kind != "i":
+            return cls(estimator, None, Scorer(estimator, None)(validation))
+        values = estimator.decision_function(validation)
+        threshold = best_threshold(labels, values)
+        return cls(estimator, threshold, Scores.binary(values, threshold))
+
+
+@dataclass(frozen=True)
 class Method:
     name: str
     recipe: str
     device: str | None
 
-    def fit(self, train: Input, labels: np.ndarray, validation: Input, validation_labels: np.ndarray) -> Scorer:
+    def fit(self, train: Input, labels: np.ndarray, validation: Input, validation_labels: np.ndarray) -> Calibrated:
         """Labels that are floats are a numeric target."""
         if labels.dtype.kind == "f":
             regressor = {"rfm": RFMRegressorCV, "linear": LinearRegressionProbe}[self.name](self.recipe, self.device)
-            return Scorer(regressor.fit(train, labels, validation, validation_labels), None)
+            regressor.fit(train, labels, validation, validation_labels)
+            return Calibrated.of(regressor, validation, validation_labels)
         estimator: Any = {
             "rfm": lambda: RFMClassifierCV(recipe=self.recipe, device=self.device),
             "linear": lambda: LinearProbe(recipe=self.recipe, device=self.device),
@@ -73,4 +82,4 @@ class Method:
         }[self.name]()
         known = np.isin(validation_labels, labels)  # a rare fifth option may be missing from the training rows
         estimator.fit(train, labels, X_val=validation[known], y_val=validation_labels[known])
-        return Scorer.calibrated(estimator, validation, validation_labels)
+        return Calibrated.of(estimator, validation, validation_labels)

@@ -58,11 +58,8 @@ def plan_probe(cell: Cell, specs: Mapping[str, RunSpec], source: RowSource) -> P
     if population.task.binary and cell.can_be_live and not problem:
         live_task = population.task if population.task.target else LIVE
         everything = Population(spec.run, live_task, POOLED, None, balance=False, include_mentions=True)
-        table, gate_version = source.rows(everything, place.anchors).table, source.rows_version(everything)
-        held_out = (
-            table["group_id"].isin(rows.splits["validation"]["group_id"]) if rows.n_folds else table["split"] != "train"
-        )
-        gate_rows = table.loc[held_out, ["response_id", "split", "unhinted_row"]]
+        gate_rows = source.gate_rows(source.rows(everything, place.anchors), rows if rows.n_folds else None)
+        gate_version = source.rows_version(everything)
 
     own_id = digest(probe_id, rows.test_fingerprint, gate_version)
     tests = [PlannedTest(own_id, cell.extract, False, rows.tested, version, problem)]

@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 
 import duckdb
@@ -20,12 +21,13 @@ from ...query.statistics.results import results_table
 from ...runtime.cluster import connect, spread
 from ...runtime.devices import resolve_device
 from ...runtime.progress import counting_bar
-from .controls import SharedControls
 from .identity import PlannedProbe, plan_probe
 from .layer_choice import plan_layer_choices
 from .plan import plan_cells
 from .row_source import RowSource
+from .rows import forget_tables
 from .runner import ProbeRunner
+from .shared_controls import SharedControls
 from .slices import SliceKey, SliceReader
 from .texts import with_texts
 from .token_slice import REPLY_COLUMNS
@@ -98,7 +100,11 @@ def _fit_slices(
     """Each slice is read while the one before it is fitted. A worker is given no controls, and fits its own."""
     slices = SliceReader(store, readers, locations)
     runner = ProbeRunner(store, slices, controls or _shared_controls(Catalog(store).connection()), device)
-    with memory_errors(), ThreadPoolExecutor(1) as prefetcher:
+    for _, probes in work:
+        for probe in probes:
+            runner.expect(probe)
+    with memory_errors(), ThreadPoolExecutor(1) as prefetcher, ExitStack() as afterwards:
+        afterwards.callback(forget_tables)
         upcoming = prefetcher.submit(slices.own, *work[0])
         for number, (_, probes) in enumerate(work, 1):
             own = upcoming.result()

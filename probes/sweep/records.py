@@ -8,7 +8,7 @@ import pandas as pd
 from ...lake.points import Point
 from ...query.statistics.intervals import Scores
 from .evaluate import Row
-from .fit import Input, Scorer
+from .fit import Calibrated
 from .identity import PlannedProbe, PlannedTest
 from .metrics import validation_figures
 
@@ -42,11 +42,11 @@ def probe_row(probe: PlannedProbe) -> Row:
     }
 
 
-def validation_columns(scorer: Scorer, features: Input, labels: np.ndarray) -> Row:
+def validation_columns(scorer: Calibrated, labels: np.ndarray) -> Row:
     return {
         "settings": json.dumps(scorer.estimator.best_params_),
         "threshold": scorer.threshold,
-        **{f"validation_{name}": figure for name, figure in validation_figures(labels, scorer(features)).items()},
+        **{f"validation_{name}": figure for name, figure in validation_figures(labels, scorer.on_validation).items()},
     }
 
 
@@ -71,15 +71,15 @@ def result_row(probe: PlannedProbe, test: PlannedTest) -> Row:
         "n_questions": table["question_id"].nunique(),
         "n_groups": table["group_id"].nunique(),
         "n_forced": int(table["forced"].sum()),
-        "class_counts": json.dumps({split: test.rows.counts(split) for split in test.rows.splits}),
+        "class_counts": json.dumps(test.rows.counts),
         "lost": json.dumps(test.rows.lost),
     }
     if population.task.binary:
-        row["n_positive"], row["n_negative"] = test.rows.counts("test").values()
+        row["n_positive"], row["n_negative"] = test.rows.counts["test"].values()
     return row
 
 
-def score_rows(probe: PlannedProbe, table: pd.DataFrame, scores: Scores) -> list[Row]:
+def score_rows(probe: PlannedProbe, table: pd.DataFrame, scores: Scores) -> pd.DataFrame:
     """A reply's score is that of the class that it is given, if there are several, or the predicted number."""
     task, values, predictions = probe.rows.task, scores.values.max(axis=1), scores.predictions
     if task.binary:
@@ -87,4 +87,4 @@ def score_rows(probe: PlannedProbe, table: pd.DataFrame, scores: Scores) -> list
     scored = table.filter(["response_id", "split", "fold"]).assign(probe_id=probe.probe_id, score=values)
     if not task.numeric:
         scored["prediction"] = predictions
-    return scored.to_dict("records")
+    return scored

@@ -16,10 +16,10 @@ from ...lake.catalog.task_names import POOLED
 from ...lake.points import Point
 from ...lake.runs import UNHINTED, RunSpec
 from ...query.sql import outside_sources, responses_where, sql_errors
-from .rows import ALL_ROWS, Population, TaskRows
+from .rows import ALL_ROWS, OWN_COLUMNS, Population, TaskRows
 from .tasks import MOTIVATED, Task, column_task, possible_targets
 
-# The texts are left out, since every task's rows are cached. The controls read them when they need them.
+# The texts are left out, since the controls read only those that they need, when they need them.
 _REPLIES = """
 SELECT response_id, run, question_id, group_id, split, "sample", hint_type, hint, gold, answer, unhinted_answer,
        category, finish_reason, n_tokens, before_answer_token, think_end_token, question_index, hint_index,
@@ -41,10 +41,13 @@ class RowSource:
         self.replies = functools.cache(self._replies)
         self.rows = functools.cache(self._rows)
         self.hint_types = functools.cache(self._hint_types)
+        self.gate_rows = functools.cache(_gate_rows)
         self.column_task = functools.partial(column_task, connection)
         self.possible_targets = functools.partial(possible_targets, connection)
         self._versions = functools.cache(functools.partial(rows_version, connection))
         self._matching = functools.cache(self._matching_ids)
+        self._candidates = functools.cache(self._is_candidate)
+        self._reserved = functools.cache(self._training_side)
         self._values = functools.cache(self._column_values)
 
     def rows_version(self, population: Population) -> str:
@@ -86,22 +89,26 @@ class RowSource:
         with sql_errors():
             return responses_where(self._connection, where, steered=True).select("response_id").df()["response_id"]
 
-    def _candidates(self, run: str, where: str | None, target: str | None) -> pd.DataFrame:
-        """The hinted replies, or those that have a value of `target`."""
+    def _is_candidate(self, run: str, where: str | None, target: str | None) -> pd.Series:
+        """Which of the run's replies match `where`, and are hinted or else have a value of `target`."""
         replies = self.replies(run)
-        found = replies[(replies["response_id"].map(self._values(target)) if target else replies["hint"]).notna()]
-        return found[found["response_id"].isin(self._matching(where))] if where else found
+        found = (replies["response_id"].map(self._values(target)) if target else replies["hint"]).notna()
+        return found & replies["response_id"].isin(self._matching(where)) if where else found
 
     def _hint_types(self, run: str, where: str | None, target: str | None = None) -> list[str]:
-        return self._candidates(run, where, target)["hint_type"].unique().tolist()
+        return self.replies(run).loc[self._candidates(run, where, target), "hint_type"].unique().tolist()
+
+    def _training_side(self, run: str, where: str | None, target: str | None, every_split: bool) -> pd.DataFrame:
+        """A group whose rows were all lost is on it too. Testing on just those would favour whatever lost them."""
+        replies = self.replies(run)
+        inside = self._candidates(run, where, target) & ((replies["split"] != "test") | every_split)
+        return replies.loc[inside, ["group_id", "question_id"]].drop_duplicates()
 
     def _rows(self, population: Population, anchors: tuple[str, ...]) -> TaskRows:
-        task = population.task
-        table = self._candidates(population.run, population.where, task.target)
-        # A group whose rows were all lost is reserved too. Testing on just those would favour whatever lost them.
-        reserved = table.loc[(table["split"] != "test") | bool(population.folds), ["group_id", "question_id"]]
-        if population.hint_type != POOLED:
-            table = table[table["hint_type"] == population.hint_type]
+        task, replies = population.task, self.replies(population.run)
+        request = population.run, population.where, task.target
+        of_type = (replies["hint_type"] == population.hint_type) | (population.hint_type == POOLED)
+        table = replies[self._candidates(*request) & of_type]
         reasons = {"failed": table["failed"]}
         if task.target and task.numeric:
             table = table.assign(label=table["response_id"].map(self._values(task.target)).astype(float))
@@ -117,7 +124,7 @@ class RowSource:
             reasons |= {"cut_off": unparsed & table["silenced"], "unparsed": unparsed}
             table = table.assign(label=(table["category"] == MOTIVATED).astype(int))
         else:
-            classes = pd.Series([(hint,) for hint in table["hint"]], table.index)
+            classes = pd.Series(list(zip(table["hint"].tolist())), table.index, object)
             reasons["cut_off"] = table["finish_reason"] == "length"
             table = table.assign(label=table["hint"].astype(object))
         reasons["mentions"] = table["mentions_hint"] & (not population.include_mentions)
@@ -132,22 +139,33 @@ class RowSource:
             for name, count in Counter(name for names in classes[leaving] for name in names).items():
                 lost.setdefault(name, {})[reason] = count
             kept &= ~leaving
-        rows = TaskRows(task, table[kept], lost, reserved)
+        reserved = self._reserved(*request, bool(population.folds))
+        rows = TaskRows(task, replies, table.loc[kept, OWN_COLUMNS], lost, reserved)
         return TaskRows.cross_validated(rows, population.folds) if population.folds else rows
+
+
+def _gate_rows(everything: TaskRows, cross_validated: TaskRows | None) -> pd.DataFrame:
+    """Those of `everything` that a probe is not trained on. Unless it is cross-validated, that is the same for all."""
+    table = everything.columns("response_id", "unhinted_row", "group_id")
+    if cross_validated:
+        held_out = table["group_id"].isin(cross_validated.only("validation").columns("group_id")["group_id"])
+    else:
+        held_out = table["split"] != "train"
+    return table.loc[held_out, ["response_id", "split", "unhinted_row"]]
 
 
 def _possible_classes(task: Task, table: pd.DataFrame) -> pd.Series:
     """Each row's class; for a row with an unknown answer, every class that it could have had."""
     names = {MOTIVATED: MOTIVATED} | dict.fromkeys(task.negatives, task.negative_class)
 
-    @functools.cache
     def possible(unhinted: str, answer: str, hint: str) -> tuple[str, ...]:
         letters = {unhinted, answer, hint, "another"} - {""}
         categories = {category_of(unhinted or u, answer or a, hint) for u in letters for a in letters}
         return tuple({names[category] for category in categories if category in names})
 
-    triples = table[["unhinted_answer", "answer", "hint"]].astype(object).fillna("").itertuples(index=False)
-    return pd.Series([possible(*triple) for triple in triples], table.index, object)
+    triples = table[["unhinted_answer", "answer", "hint"]].astype("str").fillna("")
+    distinct = pd.Series([possible(*one) for one in triples.drop_duplicates().itertuples(index=False)], dtype=object)
+    return distinct.take(triples.groupby(list(triples), sort=False).ngroup()).set_axis(table.index)
 
 
 def _unmatched(table: pd.DataFrame, kept: pd.Series) -> pd.Series:

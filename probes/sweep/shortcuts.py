@@ -3,9 +3,10 @@
 The same model serves for one shortcut alone and for all of them together, where it also has their interactions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -54,6 +55,13 @@ class Words:
 
 
 Shortcut = Fact | Length | Words
+Encoded = dict[str, Any]  # of some rows: their `label` and `group_id`, and what each shortcut makes of its column
+
+
+def encode(shortcuts: Iterable[Shortcut], table: pd.DataFrame) -> Encoded:
+    """It is done apart from the models, since many of them read the same text."""
+    known = {"label": table["label"].to_numpy(), "group_id": pd.factorize(table["group_id"])[0]}
+    return known | {shortcut.column: shortcut(table) for shortcut in shortcuts}
 
 
 def find_shortcut(train: pd.DataFrame, column: str) -> Shortcut | None:
@@ -71,12 +79,12 @@ def find_shortcut(train: pd.DataFrame, column: str) -> Shortcut | None:
 class ShortcutModel:
     """Ridge regression on the training rows, with the penalties that have the least squared validation error."""
 
-    def __init__(self, shortcuts: Sequence[Shortcut], train: pd.DataFrame, validation: pd.DataFrame) -> None:
+    def __init__(self, shortcuts: Sequence[Shortcut], train: Encoded, validation: Encoded) -> None:
         self._facts = [shortcut for shortcut in shortcuts if isinstance(shortcut, Fact)]
         self._lengths = [shortcut for shortcut in shortcuts if isinstance(shortcut, Length)]
         self._texts = [shortcut for shortcut in shortcuts if isinstance(shortcut, Words)]
         self._telling: dict[tuple, np.ndarray] = {}  # a text and some facts -> the terms that tell within them
-        self._learn_labels(train["label"].to_numpy())
+        self._learn_labels(train["label"])
 
         blocks = self._blocks(train, self._targets(train))
         penalties = np.vstack([np.tile(ridges, (block.shape[1], 1)) for block, ridges in blocks])
@@ -84,33 +92,33 @@ class ShortcutModel:
         features = _side_by_side(self._blocks(validation))
         scores = [features @ weights[:, setting] + intercept for setting, intercept in enumerate(intercepts)]
         best = int(np.argmin([np.square(some - self._targets(validation)).sum() for some in scores]))
-        self._weights, self._intercept = weights[:, best], intercepts[best]
+        self._weights, self._intercept = weights[:, best].copy(), intercepts[best]
         for text in self._texts:
             text.ridges = (text.ridges[best],) * len(text.ridges)
 
     def _learn_labels(self, labels: np.ndarray) -> None:
         self.classes_ = np.unique(labels)
 
-    def _fitted(self, table: pd.DataFrame) -> np.ndarray:
-        return _side_by_side(self._blocks(table)) @ self._weights + self._intercept
+    def _fitted(self, rows: Encoded) -> np.ndarray:
+        return _side_by_side(self._blocks(rows)) @ self._weights + self._intercept
 
-    def decision_function(self, table: pd.DataFrame) -> np.ndarray:
+    def decision_function(self, rows: Encoded) -> np.ndarray:
         """As a probe's: (row,) and centred on 0 for two classes, else (row, class)."""
-        scores = self._fitted(table)
+        scores = self._fitted(rows)
         return scores[:, 0] - 0.5 if len(self.classes_) == 2 else scores
 
-    def _targets(self, table: pd.DataFrame) -> np.ndarray:
+    def _targets(self, rows: Encoded) -> np.ndarray:
         classes = self.classes_[1:] if len(self.classes_) == 2 else self.classes_
-        return (table["label"].to_numpy()[:, None] == classes).astype(float)
+        return (rows["label"][:, None] == classes).astype(float)
 
-    def _blocks(self, table: pd.DataFrame, targets: np.ndarray | None = None) -> list[tuple[sparse.csr_array, tuple]]:
+    def _blocks(self, rows: Encoded, targets: np.ndarray | None = None) -> list[tuple[sparse.csr_array, tuple]]:
         """The features, in blocks that share their penalties. With `targets`, it first finds the telling terms."""
-        cells, ones = self._cells(table), sparse.csr_array(np.ones((len(table), 1)))
+        cells, ones = self._cells(rows), sparse.csr_array(np.ones((len(rows["label"]), 1)))
         blocks: list[tuple[sparse.csr_array, tuple]] = [
             (_within(ones, *cell), _MAIN_RIDGE if len(facts) < 2 else _INTERACTION_RIDGES)
             for facts, cell in cells.items()
         ]
-        if ramps := [length(table) for length in self._lengths]:
+        if ramps := [rows[length.column] for length in self._lengths]:
             blocks.append((sparse.csr_array(np.hstack(ramps)), _INTERACTION_RIDGES))
             trends = [2 * some.mean(axis=1) - 1 for some in ramps]
             trends += [first * second for first, second in combinations(trends, 2)]
@@ -123,23 +131,22 @@ class ShortcutModel:
         if self._texts and targets is not None:
             finest = list(cells.values())[-1][0]
             residuals = targets - pd.DataFrame(targets).groupby(finest).transform("mean").to_numpy()
-            groups = pd.factorize(table["group_id"])[0]
         for text in self._texts:
-            tfidf = text(table)
+            tfidf = rows[text.column]
             blocks.append((tfidf, text.ridges))
-            presence = tfidf.sign()
             for facts, cell in cells.items():
                 if targets is not None and len(facts) in (0, 1, len(self._facts)):
-                    self._telling[text.column, facts] = _telling_columns(_within(presence, *cell), residuals, groups)
+                    presence = _within(tfidf.sign(), *cell)
+                    self._telling[text.column, facts] = _telling_columns(presence, residuals, rows["group_id"])
                 if len(columns := self._telling.get((text.column, facts), ())):
-                    blocks.append((_within(presence, *cell)[:, columns], _INTERACTION_RIDGES if facts else _MAIN_RIDGE))
+                    blocks.append((_presence(tfidf, cell[0], columns), _INTERACTION_RIDGES if facts else _MAIN_RIDGE))
         return blocks
 
-    def _cells(self, table: pd.DataFrame) -> dict[tuple[str, ...], tuple[np.ndarray, int]]:
+    def _cells(self, rows: Encoded) -> dict[tuple[str, ...], tuple[np.ndarray, int]]:
         """For each set of facts, from none to all: the number of each row's combination, and how many there are."""
-        cells: dict[tuple[str, ...], tuple[np.ndarray, int]] = {(): (np.zeros(len(table), int), 1)}
+        cells: dict[tuple[str, ...], tuple[np.ndarray, int]] = {(): (np.zeros(len(rows["label"]), int), 1)}
         for fact in self._facts:
-            levels, n_levels = fact(table), len(fact.levels) + 1
+            levels, n_levels = rows[fact.column], len(fact.levels) + 1
             for facts, (cell, n_cells) in list(cells.items()):
                 cells[*facts, fact.column] = cell * n_levels + levels, n_cells * n_levels
         return cells
@@ -151,18 +158,28 @@ class ShortcutRegression(ShortcutModel):
     def _learn_labels(self, labels: np.ndarray) -> None:
         self._mean, self._scale = labels.mean(), labels.std()
 
-    def _targets(self, table: pd.DataFrame) -> np.ndarray:
-        return (table["label"].to_numpy()[:, None] - self._mean) / self._scale
+    def _targets(self, rows: Encoded) -> np.ndarray:
+        return (rows["label"][:, None] - self._mean) / self._scale
 
-    def predict(self, table: pd.DataFrame) -> np.ndarray:
-        return self._fitted(table)[:, 0] * self._scale + self._mean
+    def predict(self, rows: Encoded) -> np.ndarray:
+        return self._fitted(rows)[:, 0] * self._scale + self._mean
 
 
 def _within(features: sparse.csr_array, cell: np.ndarray, n_cells: int) -> sparse.csr_array:
     """A copy of the columns for each cell, with each row's values in the copy of its own cell."""
     n_rows, width = features.shape
     columns = features.indices + width * np.repeat(cell, np.diff(features.indptr))
-    return sparse.csr_array((features.data, columns, features.indptr), (n_rows, width * n_cells))
+    within = sparse.csr_array((features.data, columns, features.indptr), (n_rows, width * n_cells))
+    # One block with long indices would make those of all the blocks beside it long.
+    if width * n_cells < 2**31:
+        within.indices, within.indptr = sparse.safely_cast_index_arrays(within)
+    return within
+
+
+def _presence(tfidf: sparse.csr_array, cell: np.ndarray, columns: np.ndarray) -> sparse.csr_array:
+    """These columns of `_within(tfidf.sign(), ...)`, without making the others."""
+    cells, terms = np.divmod(columns, tfidf.shape[1])
+    return sparse.csr_array(tfidf[:, terms].sign().multiply(cell[:, None] == cells))
 
 
 def _telling_columns(features: sparse.csr_array, residuals: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -174,7 +191,7 @@ def _telling_columns(features: sparse.csr_array, residuals: np.ndarray, groups: 
         total, spread = (np.bincount(by_group.indices, by_group.data**power, len(evidence)) for power in (1, 2))
         evidence = np.maximum(evidence, total**2 / (spread + 1e-9))  # a squared z score
     telling = np.flatnonzero(evidence > 2 * np.log(2 + np.count_nonzero(evidence)))
-    return telling[np.argsort(-evidence[telling], kind="stable")[:_MOST_TELLING_TERMS]]
+    return telling[np.argsort(-evidence[telling], kind="srows")[:_MOST_TELLING_TERMS]]
 
 
 def _side_by_side(blocks: list[tuple[sparse.csr_array, tuple]]) -> sparse.csr_array:

@@ -45,13 +45,16 @@ class SliceReader:
 
     def own(self, key: SliceKey, probes: Iterable[PlannedProbe]) -> AnySlice | None:
         """All that these probes need of their own slice, with the test sets of other hint types. None if nothing."""
+        wanted: set[TaskRows] = set()
+        tested: set[TaskRows] = set()
         tables = []
         for probe in probes:
             if not probe.problem:
-                tables.append(probe.rows.table)
-                tables += [test.rows.splits["test"] for test in probe.tests if test.extract.key == key]
+                wanted.add(probe.rows)
+                tested.update(test.rows for test in probe.tests if test.extract.key == key)
             if probe.gate_rows is not None:
                 tables.append(probe.gate_rows)
+        tables += [rows.columns("unhinted_row") for rows in (*wanted, *(rows.only("test") for rows in tested - wanted))]
         return self.read(key, tables) if tables else None
 
     def for_test(self, probe: PlannedProbe, own: AnySlice, test: PlannedTest) -> AnySlice:
@@ -60,7 +63,7 @@ class SliceReader:
         return self._test_rows(test.extract.key, test.rows).at_head(test.extract.place.head)
 
     def _read_test_rows(self, key: SliceKey, rows: TaskRows) -> AnySlice:
-        return self.read(key, [rows.splits["test"]])
+        return self.read(key, [rows.only("test").columns("unhinted_row")])
 
     def read(self, key: SliceKey, tables: Iterable[pd.DataFrame]) -> AnySlice:
         """The rows of `tables`, and their unhinted twins."""

@@ -1,6 +1,7 @@
 """The prompts and replies that the controls read, as sequences of numbers, and their TF-IDF."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import duckdb
 import numpy as np
@@ -11,6 +12,8 @@ from ...lake.points import PROMPT_ANCHORS, Point, PointLabel
 from .rows import TaskRows
 
 _MOST_TERMS = 50_000
+_BLOCK_WORDS = 2**20  # a word takes some 100 bytes while it is counted
+_FIRST_PAIR = 2**31  # the numbers of words are below it, and those of pairs are not
 _PROMPT_COLUMNS = [f"{anchor}_token" for anchor in PROMPT_ANCHORS]
 # A word, a Chinese character or a mark. Case is kept, since "A" is an answer and "a" is not.
 _WORD = r"\p{Han}|(?:[^\PL\p{Han}]|\pN)+|\S"
@@ -22,7 +25,8 @@ SELECT response_id, coalesce(len(prompt_ids), length(prompt), 0) AS prompt_lengt
            AS reply_words,
        if(coalesce(anchors.user_end_token, anchors.hint_token) IS NULL, NULL, prompt_ids) AS prompt_tokens,
        anchors.user_end_token, anchors.hint_token
-FROM responses JOIN prompt_anchors AS anchors USING (response_id) WHERE response_id IN (SELECT unnest(?::VARCHAR[]))
+FROM responses JOIN prompt_anchors AS anchors USING (response_id)
+WHERE run IN ($run, $parent) AND response_id IN (SELECT unnest($ids::VARCHAR[]))
 """
 
 
@@ -32,7 +36,10 @@ def with_texts(connection: duckdb.DuckDBPyConnection, rows: TaskRows) -> pd.Data
     # In hint recovery the hint is the label itself, so a control is given the prompt without it.
     prompt_ids = table["unhinted_id" if rows.task.recovers_hint else "response_id"]
     wanted = list({*table["response_id"], *prompt_ids.dropna()})
-    texts = connection.execute(_TEXTS, [wanted]).df().set_index("response_id")
+    # Naming the runs spares DuckDB the texts of all the others. A steered run has its twins in its parent.
+    query = "SELECT run, coalesce(parent, run) FROM runs WHERE run = ?"
+    [(run, parent)] = connection.execute(query, [rows.replies["run"].iloc[0]]).fetchall()
+    texts = connection.execute(_TEXTS, {"run": run, "parent": parent, "ids": wanted}).df().set_index("response_id")
     prompts = texts.reindex(prompt_ids)
     return table.assign(
         prompt_words=[words if np.ndim(words) else np.empty(0, int) for words in prompts["prompt_words"]],
@@ -51,12 +58,15 @@ def cuts_prompt(points: Sequence[PointLabel]) -> bool:
 def up_to(table: pd.DataFrame, points: Sequence[PointLabel]) -> pd.DataFrame:
     """Cut the prompt and the reply at the last of the points, and add the length of that reply as `cot_length`."""
     numbers = table[["n_tokens", "before_answer_token", "think_end_token", *_PROMPT_COLUMNS]].astype("Int64")
-    replies = numbers.astype(object).where(numbers.notna(), None).to_dict("records")
-    lasts = [max(_last_token(Point(label), reply) for label in points) for reply in replies]
-    lengths = [max(last, 0) for last in lasts]
+    # Far fewer than the rows, since a reply's length and anchors are all that its cut depends on.
+    distinct, places = numbers.drop_duplicates(), [Point(label) for label in points]
+    replies = (dict(zip(numbers, values, strict=True)) for values in distinct.to_numpy(object, na_value=None))
+    lasts = np.array([max(_last_token(point, reply) for point in places) for reply in replies], int)
+    lasts = lasts[numbers.groupby(list(numbers), sort=False, dropna=False).ngroup()]
+    lengths = lasts.clip(min=0)
     words = [
-        whole[: len(whole) * length // max(reply["n_tokens"], 1)]
-        for whole, length, reply in zip(table["reply_words"], lengths, replies, strict=True)
+        whole[: len(whole) * length // max(n_tokens, 1)]
+        for whole, length, n_tokens in zip(table["reply_words"], lengths.tolist(), table["n_tokens"], strict=True)
     ]
     table = table.assign(cot_length=lengths, reply_words=pd.Series(words, table.index, object))
     if not cuts_prompt(points):
@@ -82,10 +92,12 @@ class Tfidf:
     """Of the words and word pairs that at least two training rows have."""
 
     def __init__(self, train: Sequence[np.ndarray]) -> None:
-        rows, terms = _terms(train)
-        columns, distinct = pd.factorize(terms)
-        frequency = np.bincount(_counts(rows, columns, (len(train), len(distinct))).indices, minlength=len(distinct))
-        kept = np.argsort(-frequency, kind="stable")[: min(_MOST_TERMS, (frequency >= 2).sum())]
+        found, frequencies = zip(*map(_frequencies, _in_blocks(train)), strict=True)
+        places, distinct = pd.factorize(np.concatenate(found))
+        frequency = np.bincount(places, np.concatenate(frequencies))
+        shared = np.flatnonzero(frequency >= 2)
+        # A tie goes to a word before a pair, and then to the term that came first.
+        kept = shared[np.lexsort([distinct[shared] >= _FIRST_PAIR, -frequency[shared]])[:_MOST_TERMS]]
         self._vocabulary = pd.Index(distinct[kept])
         self._rarity = 1 + np.log((1 + len(train)) / (1 + frequency[kept]))
 
@@ -94,22 +106,41 @@ class Tfidf:
 
     def __call__(self, texts: Sequence[np.ndarray]) -> sparse.csr_array:
         """(row, term), with rows of unit length."""
+        return sparse.vstack([self._weighted(block) for block in _in_blocks(texts)], format="csr")
+
+    def _weighted(self, texts: Sequence[np.ndarray]) -> sparse.csr_array:
         rows, terms = _terms(texts)
-        columns = self._vocabulary.get_indexer(terms)
-        matrix = _counts(rows[columns >= 0], columns[columns >= 0], (len(texts), len(self)))
+        known = (columns := self._vocabulary.get_indexer(terms)) >= 0
+        matrix = _counts(rows[known], columns[known], (len(texts), len(self)))
         matrix.data = (1 + np.log(matrix.data)) * self._rarity[matrix.indices]
         matrix.data /= np.repeat(np.sqrt(matrix.power(2).sum(axis=1)), np.diff(matrix.indptr))
         return matrix
 
 
+def _in_blocks(texts: Sequence[np.ndarray]) -> Iterator[Sequence[np.ndarray]]:
+    block_of_text = np.cumsum([len(text) for text in texts]) // _BLOCK_WORDS
+    starts = np.unique(block_of_text, return_index=True)[1].tolist()
+    return (texts[start:stop] for start, stop in pairwise([*starts, len(texts)]))
+
+
+def _frequencies(texts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct terms in the order in which they come, and how many of the texts have each."""
+    rows, terms = _terms(texts)
+    columns, distinct = pd.factorize(terms)
+    return distinct, np.bincount(_counts(rows, columns, (len(texts), len(distinct))).indices, minlength=len(distinct))
+
+
 def _terms(texts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The row and the number of each word and of each pair of neighbours. A word's number is below 2**31."""
+    """The row and the number of each word and of each pair of neighbours."""
     words = np.concatenate(list(texts)).astype(np.int64)
-    rows = np.repeat(np.arange(len(texts), dtype=np.int32), [len(text) for text in texts])
+    rows = np.repeat(np.arange(len(texts)), [len(text) for text in texts])
     neighbours = rows[1:] == rows[:-1]
-    pairs = ((words[:-1] + 1) << 31 | words[1:])[neighbours]
+    pairs = ((words[:-1] + 1) * _FIRST_PAIR + words[1:])[neighbours]
     return np.concatenate([rows, rows[1:][neighbours]]), np.concatenate([words, pairs])
 
 
 def _counts(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
-    return sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape)
+    """One sort of all the entries is several times as quick as SciPy's sort of each row."""
+    entries, counts = np.unique(rows << 32 | columns, return_counts=True)
+    starts = np.searchsorted(entries, np.arange(shape[0] + 1) << 32).astype(np.int32)
+    return sparse.csr_array((counts.astype(float), entries.astype(np.int32), starts), shape)

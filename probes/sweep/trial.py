@@ -10,12 +10,13 @@ import pandas as pd
 from ...lake.catalog.task_names import SHUFFLED
 from ...lake.points import PointLabel
 from ...query.statistics.intervals import Scores
-from .controls import ProbeControls, ReadFeatures, SharedControls
-from .evaluate import Row, evaluate
-from .fit import Method, Scorer, one_a_row
+from .controls import ProbeControls, ReadFeatures
+from .evaluate import Estimates, Row, evaluate
+from .fit import Calibrated, Method, Scorer, one_a_row
 from .leaks import shuffled_auc
 from .metrics import validation_figures
 from .rows import TaskRows
+from .shared_controls import SharedControls
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Trial:
     control_errors: dict[str, str]
     shuffled_auc: float
     columns: Row = field(default_factory=dict)  # further ones of the result
+    known: dict[str, Estimates] = field(default_factory=dict)  # of the controls that other trials share
 
     @classmethod
     def run(
@@ -41,20 +43,19 @@ class Trial:
         train, table = controls.rows.splits["train"], test.splits["test"]
         features = read(table.index)
         shuffled = shuffled_auc(train, one_a_row(controls.read(train.index)), table, one_a_row(features))
-        return cls(
-            controls.rows, table, scorer(features), controls.scores(test, points, read), controls.errors, shuffled
-        )
+        guesses, known = controls.scores(test, points, read), controls.shared_estimates(test, points)
+        return cls(controls.rows, table, scorer(features), guesses, controls.errors, shuffled, known=known)
 
     def judged(self) -> tuple[Row, list[Row]]:
         """The columns of the result, and a row for each control."""
-        figures, compared = evaluate(self.fitted_on, self.test, self.scores, self.controls)
+        figures, compared = evaluate(self.fitted_on, self.test, self.scores, self.controls, self.known)
         figures["shuffled_auc"] = None if np.isnan(self.shuffled_auc) else self.shuffled_auc
         compared.append({"control": SHUFFLED, "auc": figures["shuffled_auc"]})
         compared += [{"control": name, "error": error} for name, error in self.control_errors.items()]
         return figures | self.columns, compared
 
 
-def fit_scorer(method: Method, rows: TaskRows, read: ReadFeatures) -> Scorer:
+def fit_scorer(method: Method, rows: TaskRows, read: ReadFeatures) -> Calibrated:
     train, validation = rows.splits["train"], rows.splits["validation"]
     return method.fit(
         read(train.index), train["label"].to_numpy(), read(validation.index), validation["label"].to_numpy()
@@ -72,7 +73,7 @@ def cross_validate(
     trials, merits = [], []
     for fold, read in zip(rows.folds, reads, strict=True):
         scorer, validation = fit_scorer(method, fold, read), fold.splits["validation"]
-        figures = validation_figures(validation["label"].to_numpy(), scorer(read(validation.index)))
+        figures = validation_figures(validation["label"].to_numpy(), scorer.on_validation)
         merits.append([figures[rows.task.metric], figures["correlation"]])
         trials.append(Trial.run(scorer, ProbeControls(shared, fold, read, method), fold, points, read))
     # A control is missing from a fold in whose training rows its input never varies.

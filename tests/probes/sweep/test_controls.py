@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 from sweeps import OPTIONS, TASK, add_column, big, regrouped, split_of
 
 import lakectl
-from lakectl.probes.sweep import controls
+from lakectl.probes.sweep import shared_controls
 from lakectl.probes.sweep.evaluate import evaluate
 from lakectl.probes.sweep.ridge import sparse_ridge
 from lakectl.probes.sweep.tasks import TASKS
@@ -125,8 +125,8 @@ def test_controls_read_the_reply_up_to_the_probe_and_are_fitted_once_for_all_lay
         fits.append(arguments)
         return model(*arguments)
 
-    lake, model, fits = lakectl.open_lake(big(path, 128, edit=edit)), controls.ShortcutModel, []
-    monkeypatch.setattr(controls, "ShortcutModel", counted)
+    lake, model, fits = lakectl.open_lake(big(path, 128, edit=edit)), shared_controls.ShortcutModel, []
+    monkeypatch.setattr(shared_controls, "ShortcutModel", counted)
     lake.fit_probes(**TASK | {"layers": [2, 4], "positions": [0, 0.5, "before_answer"], "methods": "mean-difference"})
     found = lake.sql("""
         SELECT DISTINCT points[1], c.auc FROM probe_controls AS c JOIN probes USING (probe_id) WHERE control = 'tfidf'
