@@ -136,9 +136,10 @@ def check(lake: lakectl.Lake, results: pd.DataFrame, n_cells: int) -> None:
 def main(path: str | None) -> None:
     logging.getLogger("lakectl").setLevel(logging.ERROR)
     if path:
-        return stop_at_first_fit(path)
-    with tempfile.TemporaryDirectory() as folder:
-        print_table(["work", "measured", "floor", "goal"], list(rows(folder)))
+        stop_at_first_fit(path)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            print_table(["work", "measured", "floor", "goal"], list(rows(folder)))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,7 @@ from sklearn.linear_model import Ridge
 from sweeps import OPTIONS, TASK, add_column, big, regrouped, split_of
 
 import lakectl
-from lakectl.probes.sweep import shared_controls
+from lakectl.probes.sweep import pipeline, shared_controls, texts
 from lakectl.probes.sweep.evaluate import evaluate
 from lakectl.probes.sweep.ridge import sparse_ridge
 from lakectl.probes.sweep.tasks import TASKS
@@ -175,3 +176,34 @@ def test_a_probe_at_chance_does_not_beat_controls_that_point_the_wrong_way():
         result, compared = evaluate(rows, table, Scores.binary(random.normal(strength * labels)), backwards)
         assert (result["control"], compared[-1]["auc"]) == ("chance", 0.5)
         assert (compared[-1]["margin_low"] > result["margin_needed"]) is beats
+
+
+def test_tfidf_keeps_the_same_terms_whatever_its_blocks(monkeypatch):
+    random = np.random.default_rng(0)
+    train = [random.integers(0, 12, random.integers(0, 9)) for _ in range(60)]
+    monkeypatch.setattr(texts, "_MOST_TERMS", 30)  # which falls among terms that tie
+    whole = Tfidf(train)(train).toarray()
+    monkeypatch.setattr(texts, "_BLOCK_WORDS", 7)
+    assert whole.shape == (60, 30)
+    np.testing.assert_array_equal(Tfidf(train)(train).toarray(), whole)
+
+
+@pytest.mark.slow
+def test_a_heat_map_reads_its_texts_once_and_stores_what_each_cell_would_alone(tmp_path, monkeypatch):
+    def edit(row):
+        tokens = seeded(row["question_id"], row["hint"]).integers(0, 9 + row["facts"]["motivated"], 12).tolist()
+        return {"token_ids": tokens, "n_tokens": 12, "before_answer_token": 10}
+
+    def counted(connection, rows):
+        reads.append(rows)
+        return texts.with_texts(connection, rows)
+
+    reads, cells = [], {"layers": [2, 4], "positions": [0.5, 1]}
+    together, alone = (lakectl.open_lake(big(tmp_path / name, 64, edit=edit)) for name in ("together", "alone"))
+    monkeypatch.setattr(pipeline, "with_texts", counted)
+    together.fit_probes(**TASK | cells)
+    assert len(reads) == 1
+    for layer, position in product(*cells.values()):
+        alone.fit_probes(**TASK | {"layers": layer, "positions": position})
+    query = "FROM probe_controls ORDER BY result_id, control"
+    pd.testing.assert_frame_equal(together.sql(query).df(), alone.sql(query).df(), check_exact=True)
