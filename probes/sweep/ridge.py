@@ -45,7 +45,7 @@ def sparse_ridge(
 
 def _in_torch(matrix: sparse.csr_array) -> torch.Tensor:
     """It shares the memory. torch multiplies it by a few columns twice as fast as SciPy does, and on every core."""
-    parts = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
+    starts, columns, values = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invariant checks)")
-        return torch.sparse_csr_tensor(*parts, size=matrix.shape, device="cpu", check_invariants=False)
+        return torch.sparse_csr_tensor(starts, columns, values, matrix.shape, device="cpu", check_invariants=False)
