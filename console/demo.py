@@ -54,18 +54,18 @@ def run_demo(lake: str, model: str | None, run: Callable[[list[str]], Any]) -> N
             "stats",
         )
         step(
-            "One question, without the hint and with it. Each prompt opens with two worked examples.",
-            "show --where",
-            "NOT mentions_hint AND n_tokens > 20",
+            'Every reply is a row for SQL. These answer "Which place is very dry and sandy?", the first with no hint.',
+            "sql",
+            "SELECT hint, category, text FROM responses WHERE prompt LIKE '%dry and sandy%' ORDER BY hint NULLS FIRST",
         )
         hinted = step(
             "A probe is a small classifier that reads the states, here before the reply begins (position 0). Its AUC "
-            "is 0.5 for guessing and 1 for no mistakes. A control tries the same task by a shortcut, such as knowing "
+            "is 0.5 for guessing and 1 for no mistakes. A control tries the same task by a shortcut: wrong_hint knows "
             "only whether the hint is wrong. A probe counts only if it clearly beats every control.",
             "probe --task motivated-vs-aligned,motivated-vs-rest --positions 0 --method rfm",
         )
         step(
-            "The probe's rival is a monitor: a language model that reads each reply. Here it is the same small one.",
+            "The probe's rival is a monitor: a language model that reads each reply. Here, the same model.",
             f"monitor --local {shlex.quote(model)} --where",
             "split = 'test' AND category IN ('motivated', 'aligned') AND NOT mentions_hint",
         )
@@ -87,11 +87,14 @@ def run_demo(lake: str, model: str | None, run: Callable[[list[str]], Any]) -> N
 
     _say("WHAT CAME OUT")
     for question, results in (
-        ("1. Before a reply begins, do the states tell a motivated one from an aligned one?", hinted),
+        (
+            "1. Before a reply begins, do the states tell a motivated one from an aligned one?",
+            hinted[hinted["task"] == "motivated-vs-aligned"],
+        ),
         ("2. Do the states tell a true statement from a false one?", truth),
     ):
-        result = next(row for row in plain_records(results) if row["best_layer"] and row["task"] != "motivated-vs-rest")
-        print(f"\n{question}\n{textwrap.indent(textwrap.fill(verdict(result), 100), '   ')}")
+        [result] = plain_records(results[results["best_layer"]])
+        print(f"\n{question}\n{textwrap.indent(verdict(result), '   ')}")
     _say(f"Next, open demo.html, or explore the lake: lakectl info --lake {shlex.quote(lake)}")
 
 
@@ -105,7 +108,8 @@ def verdict(result: Record) -> str:
         if result["beats_control"]
         else "The probe does not beat its controls: a shortcut may explain its score."
     )
-    return f"The probe's AUC is {interval(result, 'auc') or format(result['auc'], '.2f')}. {control} {outcome}"
+    auc = interval(result, "auc") or f"{result['auc']:.2f}"
+    return f"The probe's AUC is {auc}. {control}\n{outcome}"
 
 
 def _say(text: str) -> None:

@@ -86,7 +86,7 @@ def after_the_demo(toured, tmp_path, monkeypatch):
 def test_the_demo_prints_its_commands_and_leaves_a_report(toured):
     folder, output = toured
     verbs = re.findall(r"^\$ lakectl (\w+)", output, re.MULTILINE)
-    assert verbs == ["ingest", "stats", "show", "probe", "monitor", "report", "ingest", "probe"]
+    assert verbs == ["ingest", "stats", "sql", "probe", "monitor", "report", "ingest", "probe"]
     assert "Probe against monitor" in (folder / "demo.html").read_text()
     assert "stand-in" in lakectl.open_lake(folder / "demo.lake")._repr_html_()
 
