@@ -138,7 +138,7 @@ class ShortcutModel:
                 if targets is not None and len(facts) in (0, 1, len(self._facts)):
                     presence = _within(tfidf.sign(), *cell)
                     self._telling[text.column, facts] = _telling_columns(presence, residuals, rows["group_id"])
-                if len(columns := self._telling.get((text.column, facts), ())):
+                if len(columns := self._telling.get((text.column, facts), np.empty(0))):
                     blocks.append((_presence(tfidf, cell[0], columns), _INTERACTION_RIDGES if facts else _MAIN_RIDGE))
         return blocks
 
@@ -191,7 +191,7 @@ def _telling_columns(features: sparse.csr_array, residuals: np.ndarray, groups: 
         total, spread = (np.bincount(by_group.indices, by_group.data**power, len(evidence)) for power in (1, 2))
         evidence = np.maximum(evidence, total**2 / (spread + 1e-9))  # a squared z score
     telling = np.flatnonzero(evidence > 2 * np.log(2 + np.count_nonzero(evidence)))
-    return telling[np.argsort(-evidence[telling], kind="srows")[:_MOST_TELLING_TERMS]]
+    return telling[np.argsort(-evidence[telling], kind="stable")[:_MOST_TELLING_TERMS]]
 
 
 def _side_by_side(blocks: list[tuple[sparse.csr_array, tuple]]) -> sparse.csr_array:
