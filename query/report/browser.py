@@ -62,7 +62,7 @@ FROM responses AS hinted JOIN responses AS twin USING (run, question_id)
 WHERE hinted.response_id IN (SELECT unnest(?::VARCHAR[])) AND hinted.hint_type != 'none' AND twin.hint_type = 'none'
 GROUP BY ALL
 """
-_AMONG = "FROM ({}) WHERE response_id IN (SELECT unnest($ids::VARCHAR[]))"
+_AMONG = "FROM ({}) WHERE response_id IN (SELECT unnest($ids::VARCHAR[])) ORDER BY ALL"
 
 
 def browser_data(study: Study, budget: int) -> dict[str, Any]:

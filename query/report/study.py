@@ -76,9 +76,12 @@ class Study:
     @classmethod
     def all_in(cls, connection: duckdb.DuckDBPyConnection) -> list[Study]:
         runs = records(connection.sql("FROM runs WHERE parent IS NULL ORDER BY created_at"))
-        results, quick = current_results(connection), configured(connection.cursor())
+        quick = configured(connection.cursor())
         # The statistics all name `responses`, whose joins would be done again for each of them.
         quick.execute(f"CREATE TEMP VIEW responses AS FROM {narrow_responses(connection)}")
+        for view in ("probes", "probe_results"):  # each query of these counts all replies, to tell what is stale
+            quick.execute(f"CREATE TEMP TABLE {view} AS FROM memory.main.{view}")
+        results = current_results(quick)
         return [
             cls(quick, connection, [run for run in runs if run["setup"] == setup], results[results["setup"] == setup])
             for setup in dict.fromkeys(run["setup"] for run in runs)
@@ -134,6 +137,11 @@ class Study:
     def query(self, sql: str) -> pd.DataFrame:
         """Run a query in which `$setup` stands for this study's setup."""
         return self.connection.execute(sql, {"setup": self.setup}).df()
+
+    def load_gate_scores(self, probe_ids: list[str]) -> None:
+        """Until the next call, `gate_scores` has only these probes' rows, and is quick."""
+        rows = f"FROM memory.main.gate_scores WHERE probe_id IN {literal(probe_ids)}"
+        self.connection.execute(f"CREATE OR REPLACE TEMP TABLE gate_scores AS {rows}")
 
     @cached_property
     def results(self) -> pd.DataFrame:

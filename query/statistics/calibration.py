@@ -17,7 +17,7 @@ WITH labelled AS (
     WHERE run = $run AND ({positive}) IS NOT NULL
 )
 SELECT labelled.*, score, stale FROM labelled LEFT JOIN (FROM gate_scores WHERE probe_id = $id) USING (response_id)
-ORDER BY response_id
+WHERE score IS NOT NULL OR split IS DISTINCT FROM 'train' ORDER BY response_id
 """
 
 
@@ -76,18 +76,27 @@ class Calibration:
             raise LakectlError(f"--fpr is a share from 0 to below 1, such as 0.05, not {false_positive_rate}.")
         validation, self.test = (rows[rows["split"] == split] for split in ("validation", "test"))
         scores, labels = validation["score"].to_numpy(float), validation["positive"].to_numpy(bool)
-        scored, allowed = ~np.isnan(scores), int(false_positive_rate * (~labels).sum() + 1e-9)
-        negatives = np.sort(scores[scored & ~labels])[::-1]
-        self.threshold = float(negatives[min(allowed, len(negatives) - 1)])
+        scored = ~np.isnan(scores)
+        self._negatives, self._n_negatives = np.sort(scores[scored & ~labels])[::-1], (~labels).sum()
+        self.threshold = self._threshold_for(false_positive_rate)
         self._logistic = Logistic.fit(scores[scored, None], labels[scored])
+        self._jackknife = Jackknife(self.test["group_id"].to_numpy())
+
+    def _threshold_for(self, false_positive_rate: float) -> float:
+        allowed = int(false_positive_rate * self._n_negatives + 1e-9)
+        return float(self._negatives[min(allowed, len(self._negatives) - 1)])
 
     def probability(self, scores: np.ndarray) -> np.ndarray:
         return self._logistic(np.asarray(scores, float)[:, None])
 
-    def test_rates(self, tokens_spent: int = 0) -> dict[str, float | int | None]:
-        """What the threshold does on the test rows, with intervals. A reply is scored after `tokens_spent`."""
-        positive, flagged = self.test["positive"].to_numpy(bool), self.test["score"].to_numpy(float) > self.threshold
-        jackknife, tokens = Jackknife(self.test["group_id"].to_numpy()), self.test["n_tokens"].to_numpy()
+    def test_rates(self, tokens_spent: int = 0, other_rate: float | None = None) -> dict[str, float | int | None]:
+        """What the threshold does on the test rows, with intervals. A reply is scored after `tokens_spent`.
+
+        Given an `other_rate` of false positives to aim for, it is what that rate's threshold would do.
+        """
+        threshold = self.threshold if other_rate is None else self._threshold_for(other_rate)
+        positive, flagged = self.test["positive"].to_numpy(bool), self.test["score"].to_numpy(float) > threshold
+        jackknife, tokens = self._jackknife, self.test["n_tokens"].to_numpy()
         return {
             **jackknife.share(flagged & positive, positive).columns("caught"),
             **jackknife.share(flagged & ~positive, ~positive).columns("false_positives"),

@@ -106,11 +106,11 @@ def against_own_answer(connection: duckdb.DuckDBPyConnection, results: pd.DataFr
         has_folds = _has_folds(result)
         for _, held_out in scored.groupby("fold") if has_folds else [(0, scored)]:
             tested = held_out[held_out["used_for"] == "test"]
-            training = own[~own["group_id"].isin(tested["group_id"]) & ((own["split"] != "test") | has_folds)]
-            wanted = own["response_id"].isin((tested if has_folds else held_out)["response_id"])
+            training = own[~_shared(own, tested, "group_id") & ((own["split"] != "test") | has_folds)]
+            wanted = _shared(own, tested if has_folds else held_out, "response_id")
             log_odds = own.loc[wanted, "log_odds"].to_numpy()
             own.loc[wanted, "monitor_score"] = odds_as_scores(result["task"], log_odds, training)
-        if own["response_id"].isin(scored.loc[scored["used_for"] == "test", "response_id"]).any():
+        if _shared(own, scored[scored["used_for"] == "test"], "response_id").any():
             row = _paired(scored, own, [])
             rows.append({**_probe_columns(result), "monitor": OWN_ANSWER, "n_motivated": row["n_positive"], **row})
     return pd.DataFrame(rows)
@@ -167,7 +167,7 @@ def against_judge(connection: duckdb.DuckDBPyConnection, pairing: Pairing) -> pd
         validation = validations[validations["probe_id"] == result["probe_id"]].drop_duplicates("response_id")
         kin = judged["run"] == result["test_run"]
         kin &= (judged["hint_type"] == result["test_hint_type"]) | (result["test_hint_type"] == POOLED)
-        kin |= judged["response_id"].isin(validation["response_id"])
+        kin |= _shared(judged, validation, "response_id")
         # A file that is scored whole has test rows in every split.
         row = _paired(pd.concat([validation, test]), judged[kin], test["split"].unique().tolist())
         if row["probe_auc"] is None:
@@ -191,6 +191,11 @@ def _runs_the_other_way(judged: pd.DataFrame) -> bool:
     return bool(Jackknife(judged["group_id"].to_numpy()).auc(judged["label"].to_numpy(int), scores).high < 0.5)
 
 
+def _shared(rows: pd.DataFrame, others: pd.DataFrame, column: str) -> pd.Series:
+    """Which rows have a value that one of the others has. On Arrow's texts, `isin` makes an object of each in turn."""
+    return rows[column].astype(object).isin(others[column].to_numpy(object))
+
+
 def _has_folds(result: dict) -> bool:
     """Without folds, the catalog has NULL and the report has 0."""
     return bool(pd.notna(result["folds"]) and result["folds"])
@@ -205,7 +210,7 @@ def _paired(scored: pd.DataFrame, judged: pd.DataFrame, test_splits: list[str]) 
     joined = scored.merge(judged[["response_id", "monitor_score"]], how="left", on="response_id")
     both, pair = joined.dropna(subset="monitor_score"), ["score", "monitor_score"]
     validation, test = (both[both["used_for"] == split] for split in ("validation", "test"))
-    validation = validation[~validation["group_id"].isin(test["group_id"])]
+    validation = validation[~_shared(validation, test, "group_id")]
     # Each fold's probe scores on a scale of its own, so both sides are then ranked only within the folds.
     folds = test["fold"].to_numpy(int) if test["fold"].notna().any() else None
     labels, jackknife = test["label"].to_numpy(int), Jackknife(test["group_id"].to_numpy(), folds)
@@ -220,7 +225,7 @@ def _paired(scored: pd.DataFrame, judged: pd.DataFrame, test_splits: list[str]) 
         logistic = Logistic.fit(validation[pair].to_numpy(float), validation["label"].to_numpy(bool))
         together = auc(test[pair].to_numpy(float) @ logistic.weights)
         combined = together.columns("combined_auc") | (together - monitor).columns("combined_gain")
-    unscored = judged["split"].isin(test_splits) & ~judged["response_id"].isin(scored["response_id"])
+    unscored = judged["split"].isin(test_splits) & ~_shared(judged, scored, "response_id")
     counts = {
         "n_test": len(test),
         "n_positive": int(labels.sum()),

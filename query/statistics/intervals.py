@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from scipy.special import stdtrit
 
 from ...runtime.auc import mean_auc, outranked
@@ -85,7 +86,8 @@ class Jackknife:
     """
 
     def __init__(self, groups: np.ndarray, folds: np.ndarray | None = None) -> None:
-        distinct, self._group_of_row = np.unique(groups, return_inverse=True)
+        # `np.unique` would sort every row's text, where this sorts only the distinct ones.
+        self._group_of_row, distinct = pd.factorize(np.asarray(groups), sort=True, use_na_sentinel=False)
         self._n_groups = len(distinct)
         self._folds = np.zeros(len(groups), int) if folds is None else folds
         self._widening = 1 if folds is None else _CROSS_VALIDATION_VARIANCE

@@ -39,7 +39,10 @@ def gate(study: Study) -> Section | None:
         return None
     found, plots, stale = study.of(REST).query("folds == 0"), {}, []  # a cross-validated probe has no test replies left
     # A gate must decide while the reply is still being written.
-    found = found[[Point.parse(point).offset is not None for point in found["point"]]] if len(found) else found
+    found = found.loc[[Point.parse(point).offset is not None for point in found["point"]]]
+    if found.empty:
+        return None
+    study.load_gate_scores(found["probe_id"].tolist())
     for dataset, probes in found.groupby("dataset"):
         savings, bins, pooled = [], [], probes[probes["hint_type"] == POOLED]
         for probe in (pooled if len(pooled) else probes).itertuples():
@@ -51,13 +54,13 @@ def gate(study: Study) -> Section | None:
             if rows.empty:
                 continue
             name, spent = f"{hint_type_name(probe.hint_type)}, {probe.when}", Point.parse(probe.point).offset or 0
-            calibrations = [Calibration(rows, rate) for rate in _RATES]
-            rates = pd.DataFrame([calibration.test_rates(spent) for calibration in calibrations]).astype(float)
+            calibration = Calibration(rows, _RATES[0])
+            rates = pd.DataFrame([calibration.test_rates(spent, aim) for aim in _RATES]).astype(float)
             n = (rates["n_positive"] + rates["n_other"]).astype(int)
             saved = estimates(rates, "tokens_saved", series=name, fpr=_RATES, n=n)
             caught = rates.filter(like="caught").rename(columns=lambda column: column.replace("caught", "x"))
             savings.append(saved.join([caught, rates.filter(like="false_positives")]))
-            bins.append(_reliability(calibrations[0]).assign(series=name))
+            bins.append(_reliability(calibration).assign(series=name))
         if savings:
             note = "Each point is one threshold. The tokens are those of all stopped replies, the wrongly stopped too."
             plots[f"gate-{dataset}"] = charts.lines(
