@@ -1,4 +1,4 @@
-"""The verbs that write, through the command line: export, annotate, relabel and merge, at two sizes of lake."""
+"""The verbs that write, through the command line: export, annotate and relabel, at two sizes of lake."""
 
 import csv
 import os
@@ -60,7 +60,7 @@ def export_files(lakes: list[Path], folder: Path) -> Iterator[Row]:
             _check(np.array_equal(states[some], expected), f"{file} has other states than the lake")
             file.unlink()
             peaks.append(peak)
-        measured = f"{_gigabytes(peaks[0])}, then {_gigabytes(peaks[1])} in {seconds:.0f} s"
+        measured = f"{_gigabytes(peaks[0])}, then {_gigabytes(peaks[-1])} in {seconds:.0f} s"
         yield f"`export x{suffix}` with states, at both sizes", measured, "1.5 GB", "flat"
 
 
@@ -137,7 +137,7 @@ def _npz_states(file: Path) -> tuple[list[str], np.ndarray]:
 
 
 def _growth(work: str, seconds: list[float]) -> Row:
-    measured = f"{seconds[1] / seconds[0]:.1f}x ({seconds[0]:.1f} s, then {seconds[1]:.1f} s)"
+    measured = f"{seconds[-1] / seconds[0]:.1f}x ({seconds[0]:.1f} s, then {seconds[-1]:.1f} s)"
     return f"{work}, the time at ten times the replies", measured, "12x", "10x"
 
 
