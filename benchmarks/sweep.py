@@ -47,13 +47,11 @@ def memory_row(path: Path) -> Row:
     """In a process of its own, with its imports. The slice is counted too, and is a few megabytes."""
     with scratch_copy(path) as copy:
         found = json.loads(subprocess.check_output([sys.executable, __file__, "--first-fit", copy]))
-        query = """
-            SELECT count(*), count(*) FILTER (category = 'motivated') FROM responses
-            WHERE run = ? AND hint_type = ? AND split = 'train' AND category IN ('motivated', 'aligned')
-        """
-        [expected] = lakectl.open_lake(copy).sql(query, found["population"]).fetchall()
-    if found["labels"] != list(expected):
-        sys.exit(f"The first fit has {found['labels']} rows and positives, and SQL counts {expected}.")
+        # The sweep begins at layer 0, where only hint recovery is fitted.
+        query = "SELECT hint, count(*) FROM responses WHERE run = ? AND hint_type = ? AND split = 'train' GROUP BY hint"
+        expected = dict(lakectl.open_lake(copy).sql(query, found["population"]).fetchall())
+    if found["labels"] != expected:
+        sys.exit(f"The first fit has the training rows {found['labels']}, and SQL counts {expected}.")
     measured = f"{found['bytes'] / 1e9:.2f} GB, after {found['seconds']:.0f} s"
     return f"`probe` before its first fit, {N_REPLIES:,} replies, width 16", measured, "2 GB", "2 GB"
 
@@ -65,7 +63,7 @@ def stop_at_first_fit(path: str) -> None:
         [peak] = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
         population, labels = probe.cell.extract.population, probe.rows.splits["train"]["label"]
         found = {"bytes": 1024 * int(peak), "seconds": time.perf_counter() - start}
-        found |= {"population": [population.run, population.hint_type], "labels": [len(labels), int(labels.sum())]}
+        found |= {"population": [population.run, population.hint_type], "labels": Counter(labels)}
         print(json.dumps(found))
         sys.exit()
 
