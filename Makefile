@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-PIP := $(BIN)/pip install --quiet --no-compile
+PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check
 TORCH := torch==2.16.0
 # cpu or cuda. A cluster's login node has no GPU, but the jobs that it submits will.
 GPU_SIGNS := nvidia-smi sbatch qsub bsub condor_submit
@@ -26,7 +26,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-all test-tools test-gpu test-vllm lint docs bench bench-texts bench-vllm bench-all bench-gpu check-gpu
 
 demo: $(VENV)/installed
-	$(BIN)/lakectl demo
+	@$(BIN)/lakectl demo
 
 test: $(VENV)/installed
 	$(PYTEST) -m 'not slow'
@@ -118,9 +118,10 @@ bench-all: bench bench-texts bench-vllm
 # PyPI's torch for Linux brings gigabytes of CUDA. For TORCH_BUILD=cpu, a CPU build is taken first: from a local
 # wheel folder if pip has one, else from PyTorch's index. If neither has it, PyPI's build works too.
 $(VENV)/installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	-if [ "$$(uname)" = Linux ] && [ $(TORCH_BUILD) = cpu ]; then $(call CPU_TORCH,$(PIP),$(TORCH)); fi
-	$(PIP) --editable '.[dev]'
-	$(PIP) --no-deps $(CHAT_TEMPLATES)
-	$(BIN)/python -m compileall -qq -j0 -x '$(RARELY_IMPORTED)' $(VENV)/lib || true # as pip would, but on every core
-	touch $@
+	@echo "Installing lakectl into $(VENV), which takes a few minutes."
+	@$(PYTHON) -m venv $(VENV)
+	@if [ "$$(uname)" = Linux ] && [ $(TORCH_BUILD) = cpu ]; then $(call CPU_TORCH,$(PIP),$(TORCH)) || true; fi
+	@$(PIP) --editable '.[dev]'
+	@$(PIP) --no-deps $(CHAT_TEMPLATES)
+	@$(BIN)/python -m compileall -qq -j0 -x '$(RARELY_IMPORTED)' $(VENV)/lib || true # as pip would, but on every core
+	@touch $@
