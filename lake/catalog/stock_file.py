@@ -11,7 +11,7 @@ from ..runs import digest
 from ..storage.commits import Commits
 from ..storage.folder import LocalFolder
 from .definitions import parquet_rows, view_definitions
-from .tables import TABLES, literal, part_path
+from .tables import TABLES, literal, part_path, quoted
 
 _FILE = "catalog.duckdb"
 _STAMP = "catalog.stamp"
@@ -38,18 +38,28 @@ def refresh_catalog_file(store: Commits) -> None:
         drafts = f"staging/catalog.{uuid.uuid4().hex}"
         try:
             folder.write(f"{drafts}/started", b"")  # this makes the folder that DuckDB writes to
+            _write_empty_parts(folder, drafts)
             # The old storage format lets DuckDB 1.x open the file.
             config: dict = {"storage_compatibility_version": "v1.0.0", "threads": 1}
-            with duckdb.connect(folder.path(f"{drafts}/draft.duckdb"), config=config) as connection:
+            with duckdb.connect(folder.path(f"{drafts}/{_FILE}"), config=config) as connection:
                 connection.execute(f"BEGIN; {definitions} COMMIT;")
-            folder.write(f"{drafts}/{_STAMP}", _stamp(definitions, store.measure(f"{drafts}/draft.duckdb")))
-            folder.move(f"{drafts}/draft.duckdb", _FILE)
+            folder.write(f"{drafts}/{_STAMP}", _stamp(definitions, store.measure(f"{drafts}/{_FILE}")))
+            folder.move(f"{drafts}/{_FILE}", _FILE)
             folder.move(f"{drafts}/{_STAMP}", _STAMP)
         finally:
             # The drafts of dead writers go too. If a live one loses its draft, the next command writes the file.
             for name in folder.names("staging"):
                 if name.startswith("catalog."):
                     folder.remove(f"staging/{name}")
+
+
+def _write_empty_parts(folder: LocalFolder, drafts: str) -> None:
+    """Defining a view opens every file that it reads. The draft's views read its own folder, which has only these."""
+    with duckdb.connect(config={"threads": 1}) as connection:
+        for name, table in TABLES.items():
+            (path := folder.path(f"{drafts}/{part_path(name, 'empty')}")).parent.mkdir(parents=True)
+            columns = ", ".join(f"NULL::{kind} AS {quoted(column)}" for column, kind in table.columns.items())
+            connection.execute(f"COPY (SELECT {columns} LIMIT 0) TO {literal(path.as_posix())}")
 
 
 def _stamp(definitions: str, file: dict[str, int]) -> bytes:
