@@ -108,12 +108,10 @@ bench-all: bench bench-texts bench-vllm
 	$(BIN)/python benchmarks/damage.py
 	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/monitor.py
-	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/rfm.py
 	$(BIN)/python benchmarks/rfm_recipes.py --choice
 	$(BIN)/python benchmarks/rfm_recipes.py
 	$(BIN)/python benchmarks/rfm_memory.py
-	$(BIN)/python benchmarks/sweep.py
 
 # PyPI's torch for Linux brings gigabytes of CUDA. For TORCH_BUILD=cpu, a CPU build is taken first: from a local
 # wheel folder if pip has one, else from PyTorch's index. If neither has it, PyPI's build works too.

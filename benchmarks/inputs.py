@@ -10,6 +10,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / "build" / "benchmarks"
+Row = tuple[str, str, str, str]  # of the table of targets: work, measured, floor, goal
 _FILES = {
     "arc": "arc/ARC-Challenge-Test.jsonl",
     "commonsense_qa": "commonsense_qa/train_rand_split.jsonl",

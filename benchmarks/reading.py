@@ -16,7 +16,7 @@ from pathlib import Path
 import click
 import numpy as np
 import readers
-from inputs import ROOT, run_python, timed
+from inputs import ROOT, Row, run_python, timed
 from large_lake import large_lake
 from readers import CELL, RUN
 from simulation import simulate
@@ -27,8 +27,6 @@ from lakectl.lake.catalog.database import Catalog
 from lakectl.lake.catalog.packs import compact
 from lakectl.lake.catalog.tables import TABLES, encode_part, part_path
 from lakectl.lake.storage.store import open_store
-
-Row = tuple[str, str, str, str]  # work, measured, floor, goal
 
 # Each with its floor and its goal against xarray.
 SELECTIONS = {

@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import click
 import pandas as pd
+from inputs import Row
 from large_lake import heat_map_lake, large_lake, scratch_copy
 from sklearn.metrics import roc_auc_score
 
@@ -25,7 +26,6 @@ from lakectl.probes.sweep import runner, trial
 from lakectl.probes.sweep.controls import ProbeControls
 from lakectl.probes.sweep.shared_controls import SharedControls
 
-Row = tuple[str, str, str, str]  # work, measured, floor, goal
 N_REPLIES = 580_000
 N_QUESTIONS, WIDTH, N_LAYERS, N_POSITIONS = 4000, 256, 14, 11
 _TASK = "motivated-vs-aligned"

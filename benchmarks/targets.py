@@ -1,28 +1,26 @@
-"""Every speed target in one table, on inputs small enough for a slow machine. The details come first."""
+"""Every speed target in one table, The details come first."""
 
 import logging
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import click
 import gpu
 import numpy as np
 import reading
 import rfm
+import sweep
 import torch
-from inputs import smollm
-from large_lake import large_lake
-from real_states import DEPTHS, cached_states, load_slice
+import writing
+from inputs import CACHE, Row, smollm
+from real_states import DEPTHS, MORE_QUESTIONS, cached_states, load_slice
 
 import ingest
-import lakectl
 from lakectl.console.tables import print_table
 from lakectl.lake.arrays import shards
 
-Row = tuple[str, str, str, str]  # work, measured, floor, goal
 _CHUNK = 16
 
 
@@ -37,10 +35,10 @@ def ingest_rows(folder: str) -> Iterator[Row]:
 
 
 def storage_rows(_: str) -> Iterator[Row]:
-    data = np.load(cached_states("135M"))
+    data = np.load(cached_states("135M", MORE_QUESTIONS))
     # As in a lake, a chunk holds different questions.
     states = np.stack([data[f"depth_{depth:g}"][data["hint"] == ""] for depth in DEPTHS], axis=1)[:, :, None]
-    yield "Storage of bfloat16 states", f"{bytes_a_value(states):.2f} bytes a value", "1.6", "1.45"
+    yield "Storage of bfloat16 states", f"{bytes_a_value(states):.2f} bytes a value", "1.5", "1.4"
 
 
 def bytes_a_value(states: np.ndarray) -> float:
@@ -68,16 +66,14 @@ def rfm_rows(_: str) -> Iterator[Row]:
     yield "RFM, the default recipe", default, "100x, AUC no lower", "200x, AUC +0.03"
 
 
-def reading_rows(folder: str) -> Iterator[Row]:
-    lake = lakectl.open_lake(large_lake(50_000, width=4096))
-    dense, scattered = reading.compare_reads(lake, Path(folder))
-    yield "SQL to tensor, dense", f"{dense:.1f}x", "4x", "8x"
-    yield "SQL to tensor, a scattered 5%", f"{scattered:.1f}x", "2x", "4x"
-    for name, ratio in reading.compare_start_up(lake).items():
-        yield f"`lakectl {name}`, in times to import duckdb", f"{ratio:.1f}", "3", "2"
-
-
-PARTS = {"ingest": ingest_rows, "rfm": rfm_rows, "storage": storage_rows, "reading": reading_rows}
+PARTS = {
+    "ingest": ingest_rows,
+    "rfm": rfm_rows,
+    "storage": storage_rows,
+    "reading": reading.rows,
+    "writing": writing.rows,
+    "sweep": sweep.rows,
+}
 
 
 @click.command()
@@ -85,10 +81,13 @@ PARTS = {"ingest": ingest_rows, "rfm": rfm_rows, "storage": storage_rows, "readi
 def main(parts: tuple[str, ...]) -> None:
     logging.getLogger("lakectl").setLevel(logging.ERROR)
     print(f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}")
+    CACHE.mkdir(parents=True, exist_ok=True)
     rows = []
     for name in parts or PARTS:
-        with tempfile.TemporaryDirectory() as folder:
-            rows += PARTS[name](folder)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            for row in PARTS[name](folder):
+                print(*row[:2], sep=": ", flush=True)  # in case a later part is stopped
+                rows.append(row)
     print()
     print_table(["work", "measured", "floor", "goal"], rows)
 

@@ -10,13 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
-from inputs import CACHE, run_lakectl, timed
+from inputs import CACHE, Row, run_lakectl, timed
 from large_lake import large_lake, scratch_copy
 
 import lakectl
 from lakectl.console.tables import print_table
 
-Row = tuple[str, str, str, str]  # work, measured, floor, goal
 SIZES = (58_000, 580_000)
 _SAMPLE = "hash(response_id) % 997 = 0"
 _SMALLEST_RUN = "dataset = 'arc'"  # 7% of a lake, for the work that takes minutes on all of it
@@ -61,7 +60,7 @@ def export_files(lakes: list[Path], folder: Path) -> Iterator[Row]:
             file.unlink()
             peaks.append(peak)
         measured = f"{_gigabytes(peaks[0])}, then {_gigabytes(peaks[-1])} in {seconds:.0f} s"
-        yield f"`export x{suffix}` with states, at both sizes", measured, "1.5 GB", "flat"
+        yield f"`export x{suffix}` with states, at both sizes", measured, "flat", ""
 
 
 def annotate(lakes: list[Path], folder: Path) -> Iterator[Row]:
@@ -78,9 +77,9 @@ def annotate(lakes: list[Path], folder: Path) -> Iterator[Row]:
             _check(wrong == [(0,)], "The lake has other values than the file")
         measured = f"{seconds:.1f} s, {_gigabytes(peak)}"
         if columns is _TEN_COLUMNS:
-            yield f"`annotate`, 10 columns of {SIZES[-1]:,} replies", measured, "10 s, 1.5 GB", "5 s, 1 GB"
+            yield f"`annotate`, 10 columns of {SIZES[-1]:,} replies", measured, "5 s, 1 GB", ""
         else:
-            yield f"`annotate`, a CSV of {file.stat().st_size / 1e6:.0f} MB", measured, "2 GB", "1.5 GB"
+            yield f"`annotate`, a CSV of {file.stat().st_size / 1e6:.0f} MB", measured, "1.5 GB", ""
         file.unlink()
 
 
