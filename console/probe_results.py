@@ -112,7 +112,7 @@ def _print_lines(results: Sequence[Record]) -> None:
         if classes_lost:
             positions = ", ".join(dict.fromkeys(map(_position, group)))
             which = "" if _ignores_hints(group[0]) else f"{group[0]['test_hint_type']} "
-            _say(f"Rows lost, all splits ({which}at {positions}): {'; '.join(classes_lost)}")
+            _say(f"Left out, in all splits ({which}at {positions}): {'; '.join(classes_lost)}")
 
 
 def _print_own_answer(results: Sequence[Record]) -> None:
@@ -171,9 +171,9 @@ def _print_transfers(results: Sequence[Record]) -> None:
 
         def title(result: Record, axes: tuple[str, ...] = axes) -> tuple[str, ...]:
             fixed = [f"{name} {trained(result)}" for name, (trained, _) in sides.items() if name not in axes]
-            layer = (
-                "each probe at its own layer" if result["folds"] or result["target"] else f"layer {layer_label(result)}"
-            )
+            layer = f"layer {layer_label(result)}"
+            if result["folds"] or result["target"] or "dataset" in axes:
+                layer = "each probe at its own layer" + ("" if result["site"] == RESIDUAL else f" of {result['site']}")
             facts = [result["task"], result["model"], result["method"], layer]
             return result["setup"], *facts, *(fact for fact in fixed if fact != "selection all")
 

@@ -1,5 +1,6 @@
 """Stored probe results as a table, with the best layer marked."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from ...lake.catalog.task_names import METRIC_NAMES, POOLED
 
 LEAKING_AUC = 0.6  # a mean over 100 shuffles stays well below this by chance, even on a dozen test groups
 # The results of one comparison differ only in their layers, heads and cells, so one may be chosen among them.
-# A target's layer is chosen within its own run, since another run's validation rows are test rows of its transfers.
+# A target's layer is chosen within its own run.
 _RESULTS = f"""
 SELECT *, hash(setup, task, site, head IS NULL, points, method, recipe, selection, balanced, with_mentions, combine,
                folds, hint_type = '{POOLED}', if(target IS NULL, NULL, run)) AS comparison
@@ -65,11 +66,17 @@ def _with_best_layer(results: pd.DataFrame) -> pd.DataFrame:
     probed: dict[tuple, list[tuple]] = {}
     for comparison, layers, cell in dict.fromkeys(places):
         probed.setdefault((comparison, cell), []).append(layers)
-    chosen = {
-        (comparison, cell): _best_layers({layers: figures[comparison][layers] for layers in candidates})
-        for (comparison, cell), candidates in probed.items()
-    }
-    best = np.array([layers == chosen[comparison, cell] for comparison, layers, cell in places], bool)
+
+    @functools.cache
+    def chosen(comparison: int, cell: tuple, by_own_run: bool) -> tuple:
+        def usable(by_cell: dict) -> dict:
+            return {key: figure for key, figure in by_cell.items() if not by_own_run or key[0] == cell[0]}
+
+        return _best_layers({layers: usable(figures[comparison][layers]) for layers in probed[comparison, cell]})
+
+    # A transfer to another run scores that run's validation rows, so those must have no say in its layer.
+    rows = zip(places, (results["test_run"] != results["run"]).tolist(), strict=True)
+    best = np.array([layers == chosen(comparison, cell, leaves) for (comparison, layers, cell), leaves in rows], bool)
     results = results.assign(best_layer=best)
     for _, cell in results[results["folds"].notna()].groupby(["comparison", "run", "hint_type"]):
         results.loc[cell.index, "best_layer"] = _best_cross_validated(cell)

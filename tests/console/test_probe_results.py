@@ -38,5 +38,5 @@ def test_a_models_mean_names_its_missing_cells(path, cli):
 def test_names_from_users_do_not_drive_the_terminal(path, cli):
     big(path, 100, hint_types=["a\x1b[2Jb"], edit=lambda row: {"mentions_hint": row["hint"] == "A"})
     output = cli("probe", *OPTIONS, "--layers", "2,4", "--method", "mean-difference").stdout
-    assert "Rows lost, all splits (a\\x1b[2Jb at 0)" in output
+    assert "Left out, in all splits (a\\x1b[2Jb at 0)" in output
     assert "\x1b" not in output

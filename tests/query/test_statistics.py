@@ -71,7 +71,7 @@ def test_layers_are_compared_on_the_cells_that_both_have():
     results = pd.DataFrame(
         [(kind, [layer], auc) for kind, layer, auc in cells], None, ["hint_type", "layers", "validation_auc"]
     )
-    results = results.assign(comparison=0, run="run", metric="auc", validation_correlation=0.5)
+    results = results.assign(comparison=0, run="run", test_run="run", metric="auc", validation_correlation=0.5)
     assert _with_best_layer(results.assign(folds=None, head=None))["best_layer"].tolist() == [True, False, True, True]
 
 

@@ -77,3 +77,16 @@ def test_a_second_file_has_no_say_in_a_targets_layer_and_gets_an_interval_and_a_
     assert f"{result.auc:.2f} ({result.auc_low:.2f}-{result.auc_high:.2f})" in line
     assert f"{result.control} {result.control_auc:.2f}" in line
     assert "does not beat it" in line
+
+
+@pytest.mark.slow
+def test_a_run_has_no_say_in_the_layer_of_a_built_in_task_that_is_transferred_to_it(path):
+    for run, layer, strength in (("first", 2, 1), ("second", 4, 8)):
+        big(path, 200, run, {"dataset": run}, topic=run, states=planted("motivated", layer, strength=strength))
+    results = lakectl.open_lake(path).fit_probes(**TASK | {"layers": [2, 4]}, transfer="dataset").query("best_layer")
+    assert results.set_index(["run", "test_run"])["layer"].to_dict() == {
+        ("first", "first"): 4,
+        ("second", "second"): 4,
+        ("first", "second"): 2,
+        ("second", "first"): 4,
+    }
