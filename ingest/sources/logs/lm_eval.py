@@ -87,10 +87,6 @@ def _results_beside(path: Path | Table, reading: LogReading) -> _Results:
                 "lm-eval was run with think_end_token, which cuts the thinking out of the replies that it logs; run it "
                 "without that, or generate the replies with --prompts"
             )
-    tokenizer = reading.checkpoint.tokenizer
-    adds_tokens = tokenizer("a")["input_ids"] != tokenizer("a", add_special_tokens=False)["input_ids"]
-    if adds_tokens and str(results.model_args.get("add_bos_token")) == "False":
-        logger.warning("lm-eval was run with add_bos_token=False, and lakectl reads each prompt with a BOS token.")
     return results
 
 
@@ -113,6 +109,8 @@ def _records(lines: list[_Line], results: _Results, reading: LogReading) -> Iter
         prompt, text = _prompt(context)
         if "messages" in prompt:
             reading.check_template(settings)
+        elif str(results.model_args.get("add_bos_token")).lower() == "false":
+            prompt["prompt_ids"] = reading.prompter.encode([text])[0]  # a text alone would be given that token
         options = line.doc.get("options") or line.doc.get("choices")
         question = reading.question_fields(
             _question(line, text), options, [] if line.target is None else [str(line.target)], text

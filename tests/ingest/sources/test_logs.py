@@ -144,3 +144,9 @@ def test_texts_and_prompts_are_sent_to_their_own_options(tmp_path, column, optio
     for file in (table, lines(tmp_path / "own.jsonl", {column: "Ice is cold."})):
         with pytest.raises(LakectlError, match=option):
             read(file)
+
+
+def test_lm_eval_without_a_bos_token_is_read_without_one(tmp_path):
+    usual = read(file := Path(shutil.copy(LOGS / "samples_harbour_2027.jsonl", tmp_path)))[0].prompt.ids.tolist()
+    lines(tmp_path / "results_2027.json", {"config": {"model_args": "pretrained=m,add_bos_token=False"}})
+    assert [0, *read(file)[0].prompt.ids.tolist()] == usual
