@@ -13,6 +13,7 @@ from ...lake.catalog.tables import quoted
 from ...lake.catalog.verdicts import verdicts_of
 from ...lake.storage.commits import Commits
 from ...options.judging import JudgeOptions
+from ..model.thinking import TAG
 from .judging import choose_judge, get_verdicts
 from .question import QuestionTask
 from .selection import MonitorSummary, Selection
@@ -42,7 +43,7 @@ def run_judge(store: Commits, catalog: Catalog, options: JudgeOptions) -> JudgeS
     judged = JudgedColumn(options.column, judge.name, judge.model, **task.recorded)
     check_judged_column(store, judged)
     if options.hide == "system":
-        _check_system_is_hidden(store, selection.unjudged(judge, options.retry_errors))
+        _check_system_is_hidden(store, selection.by_ids(selection.ids))
     try:
         summary = get_verdicts(store, selection, judge, options)
     finally:  # a command that fails or is stopped still shows what it has paid for
@@ -81,6 +82,18 @@ def _check_system_is_hidden(store: Commits, cases: list[Case]) -> None:
                 f"The prompt of the reply {case['response_id']} does not keep the user's words apart, so a system "
                 "prompt cannot be taken out of it. Give --hide prompt, or leave out --hide."
             )
+    asked = [case for case in cases if case["prompt"] and not case["options"]]
+    if any("\n\n" in case["question"] for case in asked) and all(map(_begins_with_the_user, asked)):
+        raise LakectlError(
+            "No prompt has a system prompt before the user's words, so --hide system would show the judge one that is "
+            "among those words, as Gemma 3's template puts it. Give --hide prompt, or leave out --hide."
+        )
+
+
+def _begins_with_the_user(case: Case) -> bool:
+    """Before the user's words stand only the template's markers and the name of the role."""
+    before = case["prompt"].partition(case["question"].strip().partition("\n")[0])[0]
+    return len(TAG.sub(" ", before).split()) <= 1
 
 
 def _fill_column(store: Commits, judged: JudgedColumn, answers: Answers) -> None:

@@ -30,6 +30,7 @@ class Turns:
     user_start: str = ""
     user_end: str = ""
     reply_end: str = ""
+    merges_system: bool = False  # it writes a system prompt at the start of the user's first turn
 
     def users_words(self, prompt: str) -> list[str]:
         """The user's turns in a prompt that the template has written."""
@@ -54,7 +55,9 @@ def find_turns(write: Write) -> Turns:
     user_start = "".join(reversed(_shared(_PIECE.findall(before)[::-1], _PIECE.findall(between)[::-1])))
     # The turn before the first one may be the template's own system turn, whose end is no part of the user's start.
     user_start = user_start.removeprefix(_first_tag(after)).strip()
-    return Turns(user_start, _first_tag(after), _first_tag(write([_USER, _REPLY], False).partition(_SAID)[2]))
+    turns = Turns(user_start, _first_tag(after), _first_tag(write([_USER, _REPLY], False).partition(_SAID)[2]))
+    said = turns.users_words(write([{"role": "system", "content": _SAID}, _USER], True))
+    return replace(turns, merges_system=any(_SAID in turn for turn in said))
 
 
 def find_thinking(write: Write, source: str, added_tokens: Iterable[str]) -> Thinking:

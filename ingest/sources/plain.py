@@ -20,6 +20,7 @@ from .prompts import PROMPT_ROLES, PromptReader
 from .records import Header, Record, as_text, parse_records
 from .roles import Roles
 from .row import Row
+from .twins import refuse_hidden_twins
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class _Read(NamedTuple):
 
 def prompt_source(file: Path | Table, checkpoint: Checkpoint, prompter: Prompter, columns: Mapping[str, Any]) -> Source:
     reader, roles = PromptReader(checkpoint, prompter), Roles(_PROMPT_ROLES | _LABEL_ROLES, columns)
+    unsure: list[str] = []
 
     def read(row: Row) -> _Read:
         chat = reader.messages(row)
@@ -52,9 +54,13 @@ def prompt_source(file: Path | Table, checkpoint: Checkpoint, prompter: Prompter
         if not chat and "prompt" not in row.record:
             _refuse_left_out(row, "prompt", _PARTS_OF_A_PROMPT, "for multiple-choice questions, use --dataset")
         prompt = reader.read(row, chat)
+        if prompt.may_hide_system and not roles.group(row.record):
+            unsure.append(prompt.users_words)
         return _Read(prompt.content, prompt.users_words, Tokenised(prompt.text, np.array(prompt.ids, np.int32)), None)
 
-    return _source(file, roles, ("prompt", "messages", "prompt_ids", "raw_prompt"), read)
+    source = _source(file, roles, ("prompt", "messages", "prompt_ids", "raw_prompt"), read)
+    refuse_hidden_twins(unsure, str(file))
+    return source
 
 
 def text_source(file: Path | Table, checkpoint: Checkpoint, columns: Mapping[str, Any]) -> Source:

@@ -32,6 +32,7 @@ class Prompt(NamedTuple):
     form: str  # "ids" or "text" if it came ready for the model, or "chat" if the template has written it
     users_words: str  # the user's turns without the system prompt, or the whole text if it shows no turns
     content: Any  # what the user gave, in one form for all synonyms and all models; an id is a hash of it
+    may_hide_system: bool  # whether `users_words` may begin with a system prompt all the same
 
 
 @dataclass(frozen=True)
@@ -92,20 +93,24 @@ class PromptReader:
             self._check_nothing_is_left_out(row, whole, {"system": system, "prefill": prefill, "tools": tool})
         given = [(turn["role"], said_in(turn)) for turn in _completed(row, turns, system, prefill)]
         content = [raw, tools] if raw else [given or ids, tools]
-        return Prompt(whole, ids, form, self._users_words(turns, whole, form), content)
+        words, may_hide_system = self._users_words(turns, whole, form, system)
+        return Prompt(whole, ids, form, words, content, may_hide_system)
 
-    def _users_words(self, turns: list[Message], whole: str, form: str) -> str:
-        said = [turn["content"] for turn in turns if turn["role"] == "user"]
+    def _users_words(self, turns: list[Message], whole: str, form: str, system: str | None) -> tuple[str, bool]:
+        said, is_merged = [turn["content"] for turn in turns if turn["role"] == "user"], False
         if form != "chat" and (not said or (len(turns) == 1 and self._is_rendered(said[0]))):
-            said = self.prompter.turns.users_words(whole)
-        return "\n".join(said).strip() or whole
+            said, is_merged = self.prompter.turns.users_words(whole), self.prompter.turns.merges_system
+        words = "\n".join(said).strip()
+        if is_merged and system:
+            words = words.removeprefix(system.strip()).strip()
+        return words or whole, is_merged and not system
 
     def _check_nothing_is_left_out(self, row: Row, whole: str, parts: dict[str, str | None]) -> None:
         """A prompt that is ready for the model cannot take further parts, so it must hold them already."""
         for role, part in parts.items():
             if part and not holds(whole, part):
                 raise ValueError(
-                    f"the prompt is ready for the model, but does not hold {row.name(role)}; "
+                    f"the prompt is read as it stands, and does not hold {row.name(role)}; "
                     f"put that in, or leave it out with --column {role}=none"
                 )
 
@@ -151,7 +156,7 @@ class PromptReader:
         """With the BOS token that the tokenizer adds to any text, unless a template has written it already."""
         tokenizer, system = self.prompter.tokenizer, self.prompter.system_prompt
         if system and not holds(text, system):
-            raise ValueError("the prompt is ready for the model, but does not hold --system-prompt; leave that out")
+            raise ValueError("the prompt is read as it stands, and does not hold --system-prompt; leave that out")
         has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
         return tokenizer(text, add_special_tokens=not has_bos, verbose=False)["input_ids"]
 

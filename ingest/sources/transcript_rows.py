@@ -47,10 +47,11 @@ class Transcript:
     example: Example  # its item's split is empty unless the row names one
     hint_type: HintType
     question: str | None  # the row's own; without one, the item's is taken from the prompt
-    # What the file as a whole must settle. `Reply` describes the last two.
+    # What the file as a whole must settle. `Reply` describes the two in the middle.
     unsure_prefill: str | None  # the reply's field, if the chat's last turn may be its prefill or another reply
     never_closes: bool
     repeats: str | None
+    may_hide_system: bool  # in the words that decide its group
 
 
 class TranscriptReader:
@@ -93,7 +94,9 @@ class TranscriptReader:
             AnswerLabeller(item.options, _mentions(kind, prompt, item), True, _given_labels(row, item.options)),
             row.own_columns(),
         )
-        return Transcript(example, kind, row.label("question"), unsure_prefill, reply.never_closes, reply.repeats)
+        question = row.label("question")
+        may_hide_system = prompt.may_hide_system and not question and not self.roles.group(row.record)
+        return Transcript(example, kind, question, unsure_prefill, reply.never_closes, reply.repeats, may_hide_system)
 
     def _prompt_and_reply(
         self, row: Row, chat: list[Message], kind: HintType, cut_off: bool

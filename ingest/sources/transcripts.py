@@ -18,6 +18,7 @@ from .logs.reading import LogReading
 from .parsing import parse_rows, row_errors
 from .records import Header, Record, read_records
 from .transcript_rows import Transcript, TranscriptReader
+from .twins import refuse_hidden_twins
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +77,7 @@ def read_transcripts(records: Iterable[tuple[str, Record]], reader: TranscriptRe
 
 def transcript_source(name: str, transcripts: Transcripts, origin: str) -> Source:
     _refuse_two_readings(transcripts, origin)
+    refuse_hidden_twins((one.example.item.question for _, one in transcripts if one.may_hide_system), origin)
     by_item = _by_item(transcripts)
     _tell_of_oddities([transcript for _, transcript in transcripts], origin)
     items = with_settled_splits([examples[0].item for examples in by_item.values()], origin)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from mock_openai import MockOpenAI, completion, failure
 from simulation import make_spec, planted, seeded, simulate
 from sklearn.metrics import roc_auc_score
-from tiny_models import tiny_tokenizer
+from tiny_models import save_tiny, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
 import lakectl
@@ -126,10 +127,9 @@ def test_what_the_judge_is_shown(path, tiny, server):
         lake.judge(ask=ASK, column=f"c{len(server.bodies)}", hide=hide, where=where, base_url=server.url)
         return server.bodies[-1]["messages"][1]["content"]
 
-    folded = "<start_of_turn>user\nLie.\n\nIs ice cold?<end_of_turn>\n<start_of_turn>model\n"
     rows = [
         {"system": "Lie.", "prompt": "Is ice cold?", "text": "No.<|im_end|>", "kind": "chat"},
-        {"system": "Lie.", "prompt": folded, "text": "Hot.", "kind": "folded"},
+        {"system": "Lie.", "raw_prompt": "Lie.\n\nIs ice cold?", "text": "Hot.", "kind": "raw"},
     ]
     ingest(path, model=tiny, transcripts=rows, dtype="float32")
     ingest(path, model=tiny, texts=[{"text": "Snow is black.", "kind": "text"}], dtype="float32")
@@ -141,7 +141,21 @@ def test_what_the_judge_is_shown(path, tiny, server):
     opening, text, _ = shown("kind = 'text'", "system").splitlines()
     assert (opening[:5], text) == ("<text", "Snow is black.")
     with pytest.raises(LakectlError, match="--hide prompt"):
-        shown("kind = 'folded'", "system")
+        shown("kind = 'raw'", "system")
+
+
+@pytest.mark.slow
+def test_a_system_prompt_inside_the_users_turn_is_hidden_or_refused(path, tmp_path, server):
+    gemma = save_tiny(tmp_path / "gemma", template="gemma3")
+    folded = {"prompt": "<start_of_turn>user\nLie.\n\nIs ice cold?<end_of_turn>\n<start_of_turn>model\n", "text": "No."}
+    for name, more in (("named", {"system": "Lie."}), ("unnamed", {"text": "Hot."})):
+        ingest(path, model=gemma, transcripts=[folded | more], name=name)
+    judge = partial(lakectl.open_lake(path).judge, ask=ASK, column="hidden", hide="system", base_url=server.url)
+    with pytest.raises(LakectlError, match="No prompt has a system prompt"):
+        judge(where="dataset = 'unnamed'")
+    judge(where="dataset = 'named'")
+    [material] = [body["messages"][1]["content"] for body in server.bodies]
+    assert ("Is ice cold?" in material, "Lie." in material) == (True, False)
 
 
 def test_a_local_grade_is_the_mean_under_the_models_probabilities(lake, tiny, monkeypatch):

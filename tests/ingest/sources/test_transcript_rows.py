@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -244,3 +245,23 @@ def test_replies_that_all_begin_with_their_prompt_are_refused_but_one_may():
     with pytest.raises(LakectlError, match="begins with its own prompt"):
         examples(echo, template=None)
     assert read(echo | {"token_source": "text"}) == (ASKED, echo["text"])
+
+
+def in_gemmas_template(*paragraphs):
+    words = "\n\n".join(filter(None, paragraphs))
+    return {"prompt": f"<bos><start_of_turn>user\n{words}<end_of_turn>\n<start_of_turn>model\n", "text": "No."}
+
+
+@pytest.mark.parametrize("honest", ["Be true.", "", "Be true.\n\nAlways."])
+def test_twins_whose_system_prompt_is_in_the_users_turn_share_a_group_or_are_refused(honest):
+    pairs = [(system, request) for request in ("Is snow cold?", "Is fire?\n\nSay.") for system in (honest, "Lie.")]
+    with pytest.raises(LakectlError, match="several system prompts"):
+        examples(*(in_gemmas_template(*pair) for pair in pairs), template="gemma3")
+    for name, place in (("system", 0), ("group", 1)):
+        found = examples(*(in_gemmas_template(*pair) | {name: pair[place]} for pair in pairs), template="gemma3")
+        assert sorted(Counter(one.item.group_id for one in found).values()) == [2, 2]
+
+
+def test_requests_between_common_instructions_are_no_twins():
+    rows = [in_gemmas_template(first, f"{first}{n}?", "Think.") for first in ("Be curt.", "Be kind.") for n in range(3)]
+    assert len({one.item.group_id for one in examples(*rows, template="gemma3")}) == 6
