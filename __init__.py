@@ -1,4 +1,4 @@
-"""lakectl: an activation data lake for studying motivated reasoning in language models."""
+"""lakectl: an activation data lake for probing language models."""
 
 import lazy_loader
 

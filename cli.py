@@ -113,7 +113,7 @@ def _limit_note() -> str:
 )
 @click.version_option(package_name="lakectl")
 def main() -> None:
-    """An activation data lake for studying motivated reasoning in language models."""
+    """An activation data lake for probing language models."""
 
 
 @main.command(epilog=example("lakectl demo"))

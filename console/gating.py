@@ -24,7 +24,7 @@ def describe_gate(gate: Any) -> None:
     if rates["n_positive"] and rates["n_other"]:
         caught, wrongly = (interval(rates, name) or f"{rates[name]:.2f}" for name in ("caught", "false_positives"))
         said += (
-            f"On test replies it catches {caught} of the {rates['n_positive']} such, "
+            f"On test replies it catches {caught} of the {rates['n_positive']} that it should flag, "
             f"and flags {wrongly} of the {rates['n_other']} others."
         )
     else:

@@ -47,7 +47,7 @@ def print_comparison(rows: Sequence[Record]) -> None:
         first = members[0]
         rival = "judge" if first.get("judge") else OWN_ANSWER if first["monitor"] == OWN_ANSWER else "monitor"
         columns = ["hint type", "layer", "position", "method", "test rows", "probe AUC", f"{rival} AUC", "difference"]
-        print_table([*columns, "combined AUC", f"{rival}, probe lack"], map(_figures, members), most=None)
+        print_table([*columns, "combined AUC", f"unscored by {rival}, probe"], map(_figures, members), most=None)
 
 
 def _heading(row: Record) -> tuple[str, ...]:

@@ -51,7 +51,7 @@ def trace_answers(store: Commits, catalog: Catalog, options: TraceOptions) -> pd
             replay(loaded, connection, specs[run], some, asker, writers[run])
             if failed := lacking(writers[run], some, positions):
                 logger.warning(
-                    "%d replies lack a position, at which the model's numbers were not finite or its context was full.",
+                    "%d replies could not be read at some positions: the numbers were not finite, or the context full.",
                     len(failed),
                 )
         del loaded, asker  # before the next one takes their memory

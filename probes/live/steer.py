@@ -107,7 +107,7 @@ def _check(probe: StoredProbe, parent: RunSpec) -> None:
     several_classes = probe.threshold is None and not probe.task.startswith(REGRESSION)
     if several_classes or len(place.layers) > 1 or place.combine == "concat":
         raise LakectlError(
-            f"The probe {probe.probe_id} has no one direction. Take one at one layer, for two classes or a number."
+            f"Steering needs a probe at one layer, for two classes or a number, and {probe.probe_id} is not one."
         )
     if probe.features.norm:
         raise LakectlError("That probe reads states after the final norm. Take one fitted with --recipe default.")

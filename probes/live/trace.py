@@ -60,7 +60,7 @@ def trace_probe(store: Commits, catalog: Catalog, options: TraceOptions) -> pd.D
             replay(loaded, connection, specs[run], some, tracer, writers[run])
             if failed := lacking(writers[run], some):
                 logger.warning(
-                    "%d replies have no scores: the numbers were not finite in them, or in one that begins alike.",
+                    "%d replies have no scores: the model's numbers were not finite in them or in a shared prompt.",
                     len(failed),
                 )
         del loaded  # before the next one takes its memory

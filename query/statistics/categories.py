@@ -86,7 +86,7 @@ def _warn_of_unfinished(connection: duckdb.DuckDBPyConnection, runs: list[str]) 
     """
     for run, counts in connection.execute(query).fetchall():
         logger.warning(
-            "The run %s is incomplete, in questions: %s. Run its ingest again, with every shard. "
+            "The run %s is incomplete. Questions done: %s. Run its ingest again, with every shard. "
             "If it has --samples, give the largest number used so far.",
             run,
             ", ".join(sorted(counts)),

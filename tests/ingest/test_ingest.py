@@ -301,6 +301,6 @@ def test_hub_failures_give_one_message(path, tmp_path, model, reachable, message
 def test_stats_says_that_a_shard_is_missing_until_it_is_there(run, cli):
     options = ["--questions", 40, "--hint-type", "friend", "--max-new-tokens", 1, "--layers", 1, "--positions", 0]
     run(*options, "--shard", "0/2")
-    assert "is incomplete, in questions: friend has 32 of 40, none has 32 of 40" in cli("stats").stderr
+    assert "is incomplete. Questions done: friend has 32 of 40, none has 32 of 40" in cli("stats").stderr
     run(*options, "--shard", "1/2")
     assert cli("stats").stderr == ""
