@@ -7,7 +7,7 @@ from pathlib import Path
 from ..runs import has_samples, read_specs
 from ..storage.commits import Commits
 from .annotations import annotated_view, annotation_columns
-from .tables import TABLES, literal
+from .tables import TABLES, literal, quoted
 
 # Comments, texts and quoted names are matched whole, so that nothing in them is taken for the start of a view.
 _QUOTED_OR_VIEW = re.compile(r"""--.*|'[^']*'|"[^"]*"|(?P<view>CREATE OR REPLACE VIEW [\w.]+)""")
@@ -38,7 +38,8 @@ def view_definitions(store: Commits, sources: Mapping[str, str | None], deferred
         columns = ", ".join(f'NULL::{kind} AS "{column}"' for column, kind in TABLES[name].columns.items())
         rows = f"(SELECT {columns} LIMIT 0)"
         if source:
-            rows += f" UNION ALL BY NAME {source}"
+            # An old part may have a column that is no longer used. DuckDB 1 refuses a view whose columns have changed.
+            rows = f"SELECT {', '.join(map(quoted, TABLES[name].columns))} FROM ({rows} UNION ALL BY NAME {source})"
         statements.append(f"CREATE OR REPLACE VIEW stored.{name} AS {rows};")
     # A capture adds to a run's axes, so they come from its plan.
     axes = [

@@ -77,6 +77,8 @@ def _definitions(store: Commits, root: str) -> str:
     suffix = f"{_FILE}.tmp"
     place = f"if(ends_with({temporary}, '{suffix}'), left({temporary}, -{len(suffix)}), {literal(f'{root}/')})"
     guard = rf"""
+        -- DuckDB 2 stores `if` as a function, which DuckDB 1 lacks.
+        CREATE MACRO "if"(holds, one, other) AS CASE WHEN holds THEN one ELSE other END;
         CREATE SCHEMA {mark};
         CREATE SCHEMA stored;
         CREATE VIEW stored.in_place AS

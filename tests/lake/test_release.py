@@ -4,12 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pytest
 
 import lakectl
 from lakectl import DamagedLakeError
 from lakectl.lake.catalog import packs
+from lakectl.lake.catalog.tables import TABLES
 from lakectl.lake.storage.store import open_store
 
 pytestmark = pytest.mark.usefixtures("stock_catalog")
@@ -105,3 +107,11 @@ def test_a_released_lake_is_packed_and_exported_whole(released, monkeypatch):
     lake.export("all.lake", "strength IS NULL OR strength > 0")
     copy = lakectl.open_lake("all.lake")
     assert (copy.verify()["ok"], copy.sql(query).to_dicts()) == (True, rows)
+
+
+def test_the_stock_catalog_has_what_duckdb_1_needs(released):
+    """DuckDB 1 has no build for our Python. It lacks `if`, and refuses a view whose stored columns are out of date."""
+    lakectl.open_lake("lake").info()
+    with duckdb.connect("lake/catalog.duckdb", read_only=True) as catalog:
+        assert catalog.sql("FROM duckdb_functions() WHERE function_name = 'if' AND NOT internal").fetchall()
+        assert catalog.sql("FROM stored.replies").columns == list(TABLES["replies"].columns)
