@@ -28,6 +28,12 @@ def parquet_rows(files: str) -> str:
     return f"FROM read_parquet({files}, union_by_name = true, hive_partitioning = false)"
 
 
+def no_rows(table: str) -> str:
+    """A query that has the table's columns and is empty."""
+    columns = ", ".join(f"NULL::{kind} AS {quoted(column)}" for column, kind in TABLES[table].columns.items())
+    return f"(SELECT {columns} LIMIT 0)"
+
+
 def view_definitions(store: Commits, sources: Mapping[str, str | None], deferred: bool = False) -> str:
     """`sources` has a query for each table, or None if it is empty. The views of results need all tables.
 
@@ -35,8 +41,7 @@ def view_definitions(store: Commits, sources: Mapping[str, str | None], deferred
     """
     statements = ["CREATE SCHEMA IF NOT EXISTS stored;", CATEGORY_MACRO]
     for name, source in sources.items():
-        columns = ", ".join(f'NULL::{kind} AS "{column}"' for column, kind in TABLES[name].columns.items())
-        rows = f"(SELECT {columns} LIMIT 0)"
+        rows = no_rows(name)
         if source:
             # An old part may have a column that is no longer used. DuckDB 1 refuses a view whose columns have changed.
             rows = f"SELECT {', '.join(map(quoted, TABLES[name].columns))} FROM ({rows} UNION ALL BY NAME {source})"

@@ -10,8 +10,8 @@ from ...errors import DamagedLakeError
 from ..runs import digest
 from ..storage.commits import Commits
 from ..storage.folder import LocalFolder
-from .definitions import parquet_rows, view_definitions
-from .tables import TABLES, literal, part_path, quoted
+from .definitions import no_rows, parquet_rows, view_definitions
+from .tables import TABLES, literal, part_path
 
 _FILE = "catalog.duckdb"
 _STAMP = "catalog.stamp"
@@ -56,10 +56,9 @@ def refresh_catalog_file(store: Commits) -> None:
 def _write_empty_parts(folder: LocalFolder, drafts: str) -> None:
     """Defining a view opens every file that it reads. The draft's views read its own folder, which has only these."""
     with duckdb.connect(config={"threads": 1}) as connection:
-        for name, table in TABLES.items():
+        for name in TABLES:
             (path := folder.path(f"{drafts}/{part_path(name, 'empty')}")).parent.mkdir(parents=True)
-            columns = ", ".join(f"NULL::{kind} AS {quoted(column)}" for column, kind in table.columns.items())
-            connection.execute(f"COPY (SELECT {columns} LIMIT 0) TO {literal(path.as_posix())}")
+            connection.execute(f"COPY {no_rows(name)} TO {literal(path.as_posix())}")
 
 
 def _stamp(definitions: str, file: dict[str, int]) -> bytes:
