@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from .column_types import ALIKE
 from .tables import arrow_schema
 
 TEXT = pa.large_string()
-_ROW_GROUP_BYTES = 16 * 2**20
+_PIECE_BYTES = 16 * 2**20
 
 
 class Cells(NamedTuple):
@@ -53,6 +53,8 @@ class History:
 
     def replaced_by(self, given: Cells, from_ingest: bool) -> tuple[Cells, bool]:
         """Those of `given` that are to be stored, and whether any of them changes what its cell shows."""
+        if not self._ids and not from_ingest:
+            return given, given.values.null_count < len(given.values)
         is_newest, every = self._is_newest(), self._all()
         newest, origins = every.where(is_newest), pa.chunked_array(self._from_ingest, pa.bool_())
         places = pc.index_in(given.ids, newest.ids)
@@ -83,11 +85,10 @@ class History:
 
 def differ(values: pa.ChunkedArray, others: pa.ChunkedArray, places: pa.ChunkedArray) -> pa.ChunkedArray:
     """Whether each value differs from the one at its place among `others`. A missing place counts as NULL."""
-    whole, found, start = others.combine_chunks(), [], 0
-    for chunk in values.chunks:
-        other = whole.take(places[start : start + len(chunk)].combine_chunks())
-        found.append(pc.coalesce(pc.not_equal(chunk, other), pc.xor(chunk.is_null(), other.is_null())))
-        start += len(chunk)
+    whole, found = others.combine_chunks(), []
+    for rows in _pieces(values):
+        own, other = values[rows].combine_chunks(), whole.take(places[rows].combine_chunks())
+        found.append(pc.coalesce(pc.not_equal(own, other), pc.xor(own.is_null(), other.is_null())))
     return pa.chunked_array(found, pa.bool_())
 
 
@@ -95,8 +96,8 @@ def telling_texts(*columns: pa.ChunkedArray) -> Counter[str]:
     """Counted texts that give the type that all of these do. Of those that are read alike, one stands for the rest."""
     counts: Counter[str] = Counter()
     examples: dict[str, str] = {}
-    for chunk in (chunk for column in columns for chunk in column.chunks):
-        found = pc.value_counts(chunk.drop_null())
+    for piece in (column[rows] for column in columns for rows in _pieces(column)):
+        found = pc.value_counts(piece.drop_null())
         for pattern in ALIKE:
             alike = pc.match_substring_regex(found.field("values"), pattern)
             if (first := pc.index(alike, True).as_py()) >= 0:
@@ -109,20 +110,33 @@ def telling_texts(*columns: pa.ChunkedArray) -> Counter[str]:
 def encode_cells(key: str, columns: Mapping[str, Cells], commit: str) -> bytes:
     """A part of the table `annotations`, written a piece at a time."""
     sink, schema = io.BytesIO(), arrow_schema("annotations")
-    how = {"compression": "zstd", "write_page_checksum": True, "use_dictionary": ["key", "name", "value", "part"]}
-    with pq.ParquetWriter(sink, schema, **how) as writer:
+    same = ["key", "name", "part"]
+    for column in same:  # so that the writer need not look up one text millions of times
+        schema = schema.set(schema.get_field_index(column), pa.field(column, pa.dictionary(pa.int8(), pa.string())))
+    with pq.ParquetWriter(
+        sink,
+        schema,
+        compression="zstd",
+        write_page_checksum=True,
+        store_schema=False,  # readers then get plain texts
+        use_dictionary=[*same, "value"],
+        write_statistics=same,
+    ) as writer:
         for name, cells in columns.items():
-            for piece in _pieces(cells):
-                same = {"key": key, "name": name, "part": commit}
-                rows = {column: pa.repeat(text, len(piece.ids)) for column, text in same.items()}
-                writer.write_table(pa.table(rows | {"id": piece.ids, "value": piece.values}, schema))
+            for rows in _pieces(*cells):
+                piece = {"id": cells.ids[rows], "value": cells.values[rows]}
+                zeros = np.zeros(len(piece["id"]), np.int8)
+                for column, text in zip(same, (key, name, commit), strict=True):
+                    piece[column] = pa.DictionaryArray.from_arrays(zeros, [text])
+                writer.write_table(pa.table(piece, schema))
     return sink.getvalue()
 
 
-def _pieces(cells: Cells) -> Iterable[Cells]:
-    step = max(1, _ROW_GROUP_BYTES * len(cells.ids) // (cells.ids.nbytes + cells.values.nbytes))
-    for start in range(0, len(cells.ids), step):
-        yield Cells(cells.ids[start : start + step], cells.values[start : start + step])
+def _pieces(*columns: pa.ChunkedArray) -> list[slice]:
+    """Runs of the columns' rows that are small enough to copy."""
+    length, size = len(columns[0]), sum(column.nbytes for column in columns)
+    step = max(1, _PIECE_BYTES * length // max(1, size))
+    return [slice(start, start + step) for start in range(0, length, step)]
 
 
 def _pairs(cells: Cells) -> pa.ChunkedArray:
