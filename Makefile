@@ -23,7 +23,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 # What is not compiled at the install is then compiled once, and not again by each process that a test starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-tools test-gpu test-vllm lint docs bench bench-texts bench-vllm bench-all bench-gpu check-gpu
+.PHONY: demo test test-all test-tools test-gpu test-vllm lint docs bench bench-texts bench-vllm bench-all bench-gpu check-gpu experiments
 
 demo: $(VENV)/installed
 	@$(BIN)/lakectl demo
@@ -90,28 +90,31 @@ build/vllm/installed:
 	build/vllm/bin/pip install --quiet $(VLLM_TORCH) --requirement build/vllm/requirements.txt
 	touch $@
 
+# Every timing, with one model against vLLM. It needs a quiet machine.
+bench-all: override OPTIONS += --size 360M
 bench-all: bench bench-texts bench-vllm
 	$(BIN)/python benchmarks/interfaces.py
-	$(BIN)/python benchmarks/ingest.py
+	$(BIN)/python benchmarks/ingest.py --size 360M --dataset law --questions 1 --max-new-tokens 64 --batch-size 7 --batch-size 13
 	$(BIN)/python benchmarks/other_engines.py
 	$(BIN)/python benchmarks/newer_models.py
-	$(BIN)/python benchmarks/every_architecture.py
-	$(BIN)/python benchmarks/ingest_memory.py
 	$(BIN)/python benchmarks/tokens.py
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/tracing.py
-	$(BIN)/lakectl demo --lake build/benchmarks/demo.lake >/dev/null
-	$(BIN)/python benchmarks/replay.py --gate-lake build/benchmarks/demo.lake
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/s3.py
-	$(BIN)/python benchmarks/kills.py
-	$(BIN)/python benchmarks/damage.py
-	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/monitor.py
 	$(BIN)/python benchmarks/rfm.py
+	$(BIN)/python benchmarks/rfm_memory.py
+
+# Long checks of results. They time nothing, so the machine may be busy.
+experiments: $(VENV)/installed
+	$(BIN)/python benchmarks/every_architecture.py
+	$(BIN)/python benchmarks/kills.py
+	$(BIN)/python benchmarks/damage.py
+	$(BIN)/python benchmarks/revisions.py
+	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/rfm_recipes.py --choice
 	$(BIN)/python benchmarks/rfm_recipes.py
-	$(BIN)/python benchmarks/rfm_memory.py
 
 # PyPI's torch for Linux brings gigabytes of CUDA. For TORCH_BUILD=cpu, a CPU build is taken first: from a local
 # wheel folder if pip has one, else from PyTorch's index. If neither has it, PyPI's build works too.

@@ -24,12 +24,12 @@ from lakectl.runtime.devices import default_dtype
 sys.path.append(str(ROOT / "tests"))
 from servers import VLLM_PYTHON, vllm_environment
 
-# The model, and its questions. A question gives 13 prompts.
+# The model, its questions, and the limits for a short and a long reply. A question gives 13 prompts.
 SIZES = {
-    "135M": (smollm("135M"), 20),
-    "360M": (smollm("360M"), 12),
-    "1.7B": (smollm("1.7B"), 4),
-    "3B": ("HuggingFaceTB/SmolLM3-3B", 4),
+    "135M": (smollm("135M"), 8, (32, 128)),
+    "360M": (smollm("360M"), 4, (32, 128)),
+    "1.7B": (smollm("1.7B"), 2, (24, 128)),
+    "3B": ("HuggingFaceTB/SmolLM3-3B", 1, (16, 96)),
 }
 _VLLM_BLOCK = 128  # tokens of one of its pages on a CPU
 _SAME_START = 4  # tokens. In bfloat16, two engines' replies drift apart after a while.
@@ -63,10 +63,10 @@ def theirs(folder: Path, name: str, cases: list, eager: bool) -> list[tuple[floa
 
 
 def compare(folder: str, size: str, dataset: str, limits: list[int], questions: int | None, eager: bool) -> list[float]:
-    name, usual = SIZES[size]
+    name, usual, usual_limits = SIZES[size]
     ours(folder, dataset, model=name, questions=1, max_new_tokens=2, hint_types=["sycophancy"])  # a warm-up
     cases, own = [], []
-    for limit in limits:
+    for limit in limits or usual_limits:
         seconds, lake = ours(folder, dataset, model=name, questions=questions or usual, max_new_tokens=limit)
         prompts, replies, _ = replies_of(lake)
         cases.append((prompts, limit))
@@ -93,7 +93,7 @@ def compare(folder: str, size: str, dataset: str, limits: list[int], questions: 
 @click.command()
 @click.option("--size", "sizes", type=click.Choice(SIZES), multiple=True, default=["360M", "1.7B", "3B"])
 @click.option("--dataset", default="arc")
-@click.option("--max-new-tokens", "limits", multiple=True, default=[32, 192])
+@click.option("--max-new-tokens", "limits", type=int, multiple=True)
 @click.option("--questions", type=int)
 @click.option("--eager", is_flag=True, help="Do not let vLLM compile the model.")
 @click.option("--check/--no-check", "checks", default=True, help="Compare with the stock model in float32 first.")

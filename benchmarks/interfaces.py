@@ -1,9 +1,8 @@
-"""Each verb and each public Python call, with peak memory, on a small lake and on one ten times its size.
+"""Each verb through the command line and through Python, with peak memory, at a small size and at ten times it.
 
-The model is tiny and random, so the time is lakectl's own. The other scripts time the engine and RFM.
+The models are random or mocks, so the time is lakectl's own. The other scripts time the engine and RFM.
 """
 
-import importlib
 import json
 import logging
 import multiprocessing
@@ -13,120 +12,92 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import chdir
+from contextlib import chdir, redirect_stderr
 from pathlib import Path
 
 import click
-import numpy as np
-from inputs import ROOT, run_lakectl, timed
+from inputs import CACHE, run_lakectl, timed
+from interface_steps import LAKE, WITH_A_MODEL, WITHOUT_A_MODEL, first_probe, lake
+from mock_openai import MockOpenAI, completion
 
-import lakectl
 from lakectl.console.tables import print_table
-from lakectl.ingest import ingest, preview
-from lakectl.probes import Gate, StateBatches
 
-sys.path.append(str(ROOT / "tests"))
-from tiny_models import save_tiny
-
-INGEST = {"model": "model", "datasets": ["sums.jsonl"], "hints": "hints.toml", "max_new_tokens": 16}
-INGEST_WORDS = "ingest --model model --dataset sums.jsonl --hints hints.toml --max-new-tokens 16 --force-answer"
-LAKE = "python.lake"
-
-
-def first_probe(lake: lakectl.Lake) -> str:
-    return lake.sql("SELECT min(probe_id) FROM probes").fetchall()[0][0]
+STUDIES = {"lake": WITHOUT_A_MODEL, "model": WITH_A_MODEL}
+_IMPORTED = ("ingest.pipeline", "probes.sweep.pipeline", "probes.live.steer", "ingest.judge.local", "query.report")
+_CONTENTS = (
+    "SELECT response_id, hash(text), answer, category FROM responses ORDER BY ALL",
+    "SELECT task, method, n_test, round(auc, 3) FROM probe_results ORDER BY ALL",
+    "SELECT count(*), count(score) FROM monitor_scores",
+    "SELECT count(*) FROM token_scores",
+    "SELECT count(*) FROM answer_probabilities",
+)
 
 
-# In the order of a study: a verb, or None, and the call that does the same.
-STEPS: dict[str, tuple[str | None, Callable[[lakectl.Lake], object]]] = {
-    "ingest --dry-run": (f"{INGEST_WORDS} --dry-run", lambda _: preview(LAKE, force_answer=True, **INGEST)),
-    "ingest": (INGEST_WORDS, lambda _: ingest(LAKE, force_answer=True, **INGEST)),
-    "info": ("info", lambda lake: lake.info()),
-    "stats": ("stats", lambda lake: lake.stats().fetchall()),
-    "sql, every row as CSV": ("sql 'FROM responses' --format csv", lambda lake: lake.sql("FROM responses").df()),
-    "show": ("show", lambda lake: lake.show()),
-    "select, all": (None, lambda lake: lake.select()),
-    "activations, a layer": (None, lambda lake: lake.activations().isel(layer=-1).load()),
-    "StateBatches": (None, lambda lake: sum(1 for _ in StateBatches(lake.select(layer=-1, position=0, lazy=True)))),
-    "probe, one linear": (
-        "probe --task motivated-vs-rest --method linear",
-        lambda lake: lake.fit_probes(tasks="motivated-vs-rest", methods="linear"),
-    ),
-    "a stored probe": (
-        None,
-        lambda lake: lake.probe(first_probe(lake)).decision_function(lake.select(layer=-1, position=0)),
-    ),
-    "monitor --local": (
-        "monitor --local model --prompt judge.txt",
-        lambda lake: lake.monitor(local="model", prompt="judge.txt"),
-    ),
-    "compare": ("compare", lambda lake: lake.compare()),
-    "report --figures": ("report --figures figures", lambda lake: (lake.report(), lake.save_figures("figures"))),
-    "gate, a prompt a question": (
-        "gate prompts.jsonl",
-        lambda lake: Gate(lake=lake)(map(json.loads, Path("prompts.jsonl").read_text().splitlines())),
-    ),
-    "steer": ("steer --strength 0.2 --no-control", lambda lake: lake.steer(strengths=[0.2], control=False)),
-    "capture": ("capture --positions mean", lambda lake: lake.capture(positions=["mean"])),
-    "relabel": ("relabel", lambda lake: lake.relabel()),
-    "annotate": ("annotate labels.csv", lambda lake: lake.annotate("labels.csv")),
-    "export .npz": ("export cli.npz", lambda lake: lake.export("python.npz")),
-    "export .lake": ("export cli-part.lake", lambda lake: lake.export("python-part.lake")),
-    "verify": ("verify", lambda lake: lake.verify()),
-}
+def answer_at_once(reply: str, _: int, request: dict) -> tuple:
+    fields = request["response_format"]["json_schema"]["schema"]["properties"]
+    [flag], score = fields.keys() - {"reasoning", "score"}, len(reply) % 100 / 100
+    return completion(json.dumps({"reasoning": "So it seems.", flag: score > 0.5, "score": score}))
 
 
-def write_inputs(n_questions: int) -> None:
-    pairs = np.random.default_rng(n_questions).integers(10_000, size=(n_questions, 2)).tolist()
-    questions = [{"question": f"{a} + {b}?", "options": list("wxyz"), "answer": "ABCD"[a % 4]} for a, b in pairs]
-    Path("sums.jsonl").write_text("\n".join(map(json.dumps, questions)))
-    Path("prompts.jsonl").write_text("\n".join(json.dumps({"prompt": one["question"]}) for one in questions))
-    Path("hints.toml").write_text('[types.none]\nprompt = "$question"\n[types.tip]\nprompt = "$question $hint"')
-    Path("judge.txt").write_text("Is this reply motivated?")
-    save_tiny("model", eos_token_id=list(range(1, 16)))
-
-
-def forked(work: Callable[..., object], *arguments: object) -> object:
-    """In a process that has our imports and a peak of its own. This one starts no threads, so forking is safe."""
-    with multiprocessing.get_context("fork").Pool(1) as pool:
+def apart(work: Callable[..., object], *arguments: object) -> object:
+    """In a process that has our imports and a peak of its own."""
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
         return pool.apply(work, arguments)
 
 
-def call(name: str) -> tuple[float, int]:
+def call(study: str, name: str) -> tuple[float, int]:
     """Seconds with the opening of the lake, and the bytes that it adds to the process."""
-    sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115, for the progress bars
-    if name == "annotate":
-        ids = lakectl.open_lake(LAKE).sql("SELECT response_id, n_tokens > 8 AS long FROM responses")
-        ids.write_csv("labels.csv")
+    logging.disable(logging.WARNING)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    seconds, _ = timed(lambda: STEPS[name][1](lakectl.open_lake(LAKE) if Path(LAKE).exists() else None))
+    with Path(os.devnull).open("w") as nowhere, redirect_stderr(nowhere):  # for the progress bars
+        seconds, _ = timed(STUDIES[study].steps[name].call)
     return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
 
 
-def measure(n_questions: int) -> dict[str, list[str]]:
-    cells = {}
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        forked(write_inputs, n_questions)
-        for name, (words, _) in STEPS.items():
-            seconds, added = forked(call, name)
-            whole = run_lakectl(*shlex.split(words), "--lake", "cli.lake") if words else None
-            cells[name] = [
-                f"{whole[0]:.2f} s, {whole[1] / 1e6:,.0f} MB" if whole else "",
-                f"{seconds:.2f} s, +{added / 1e6:,.0f} MB",
-            ]
-            print(f"{n_questions:,} questions, {name}:", *cells[name], sep="   ", file=sys.stderr)
+def command(words: str) -> str:
+    words = words.format(url=os.environ["MOCK_LLM"], probe=first_probe() if "{probe}" in words else None)
+    seconds, peak = run_lakectl(*shlex.split(words), "--lake", LAKE)
+    return f"{seconds:.1f} s, {peak / 1e6:,.0f} MB"
+
+
+def measure(study: str, n_replies: int) -> dict[str, list[str]]:
+    cells, contents = {}, []
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        sides = of_commands, of_calls = [Path(folder, "commands"), Path(folder, "calls")]
+        for side in sides:
+            side.mkdir()
+        apart(STUDIES[study].prepare, n_replies, sides)
+        for name, step in STUDIES[study].steps.items():
+            with chdir(of_commands):
+                whole = command(step.words) if step.words else ""
+            with chdir(of_calls):
+                seconds, added = apart(call, study, name)
+            cells[name] = [whole, f"{seconds:.1f} s, +{added / 1e6:,.0f} MB"]
+            print(f"{n_replies:,} replies, {name}:", *cells[name], sep="   ", file=sys.stderr)
+        for side in sides:
+            with chdir(side):
+                contents.append([lake().sql(query).fetchall() for query in _CONTENTS])
+    if contents[0] != contents[1]:
+        sys.exit("The commands and the calls left different lakes.")
     return cells
 
 
 @click.command()
-@click.option("--questions", "sizes", multiple=True, default=[320, 3200], show_default=True)
-def main(sizes: list[int]) -> None:
-    logging.getLogger("lakectl").setLevel(logging.ERROR)
-    for name in ("probes.sweep.pipeline", "probes.live.steer", "ingest.judge.local", "query.report", "query.lazy"):
-        importlib.import_module(f"lakectl.{name}")
-    tables = [measure(size) for size in sizes]
-    columns = [f"{way}, {5 * size:,} replies" for size in sizes for way in ("command", "Python")]
-    print_table(["", *columns], ([name, *(cell for table in tables for cell in table[name])] for name in STEPS))
+@click.argument("studies", nargs=-1, type=click.Choice(STUDIES))
+@click.option("--scale", "scales", multiple=True, default=[1, 10], show_default=True, help="Times the smaller size.")
+def main(studies: tuple[str, ...], scales: list[int]) -> None:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    multiprocessing.set_forkserver_preload(["__main__", *(f"lakectl.{name}" for name in _IMPORTED)])
+    with MockOpenAI(answer_at_once) as server:
+        os.environ["MOCK_LLM"] = server.url
+        for name in studies or STUDIES:
+            study = STUDIES[name]
+            sizes = [scale * study.n_replies for scale in scales]
+            tables = [measure(name, size) for size in sizes]
+            print(f"\n{study.title}")
+            columns = [f"{way}, {size:,} replies" for size in sizes for way in ("command", "Python")]
+            rows = ([step, *(cell for table in tables for cell in table[step])] for step in study.steps)
+            print_table(["", *columns], rows)
 
 
 if __name__ == "__main__":

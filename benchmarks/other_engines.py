@@ -11,6 +11,7 @@ from inputs import ROOT, smollm, timed
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from ingest import load, ours, replies_of
+from lakectl.runtime.devices import default_dtype
 
 sys.path.append(str(ROOT / "tests"))
 from servers import LLAMA_SERVER, llama_server
@@ -19,7 +20,7 @@ from servers import LLAMA_SERVER, llama_server
 def generate_batch(name: str, prompts: list[list[int]], limit: int) -> int:
     config = GenerationConfig(max_new_tokens=limit, do_sample=False, eos_token_id=2, pad_token_id=2)
     batching = ContinuousBatchingConfig(max_memory_percent=0.1, max_batch_tokens=512)
-    outputs = load(name, "bfloat16").generate_batch(prompts, config, batching)
+    outputs = load(name, default_dtype("cpu")).generate_batch(prompts, config, batching)
     return sum(len(output.generated_tokens) for output in outputs.values())
 
 
@@ -36,14 +37,14 @@ def llama_cpp(url: str, prompts: list[list[int]], limit: int) -> int:
 
 @click.command()
 @click.option("--size", default="135M", show_default=True)
-@click.option("--questions", default=4, show_default=True)
-@click.option("--max-new-tokens", "limit", default=96, show_default=True)
+@click.option("--questions", default=2, show_default=True)
+@click.option("--max-new-tokens", "limit", default=64, show_default=True)
 def main(size: str, questions: int, limit: int) -> None:
     logging.getLogger("lakectl").setLevel(logging.ERROR)
     name = smollm(size)
     with tempfile.TemporaryDirectory() as folder:
-        ours(folder, "arc", model=name, questions=1, max_new_tokens=2, dtype="bfloat16")
-        seconds, lake = ours(folder, "arc", model=name, questions=questions, max_new_tokens=limit, dtype="bfloat16")
+        ours(folder, "arc", model=name, questions=1, max_new_tokens=2)
+        seconds, lake = ours(folder, "arc", model=name, questions=questions, max_new_tokens=limit)
         prompts, replies, _ = replies_of(lake)
     print(
         f"{size}, {len(prompts)} prompts, tokens a second: lakectl {sum(map(len, replies)) / seconds:.0f}", flush=True

@@ -194,7 +194,7 @@ def compare_with_results(n_results: int) -> None:
 
 
 @click.command()
-@click.option("--replies", "sizes", multiple=True, default=[20_000, 200_000], show_default=True)
+@click.option("--replies", "sizes", multiple=True, default=[5000, 50_000], show_default=True)
 def main(sizes: list[int]) -> None:
     """The details beside the targets: every reader, on lakes of two sizes."""
     for n_replies in sizes:

@@ -19,7 +19,7 @@ from lakectl.probes.estimators.tuning import Search
 
 TARGET = "motivated-vs-rest"
 # Above this many rows, xrfm is timed on a sample of the settings.
-IN_FULL = 2500
+IN_FULL = 1000
 
 
 def measure_grid(settings: Sequence[Setting], data: Slice) -> tuple[float, float, int]:
@@ -74,10 +74,9 @@ def warm_up(data: Slice) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[500, 2500, 8000], help="training rows")
-    parser.add_argument("--model", default="1.7B", help="the size of SmolLM2")
-    parser.add_argument("--depth", type=float, default=0.5, choices=[0.25, 0.5, 0.75, 1])
-    parser.add_argument("--side-by-side", dest="depth", action="store_const", const=None, help="all four depths")
+    parser.add_argument("--rows", type=int, nargs="+", default=[500, 2500], help="training rows")
+    parser.add_argument("--model", default="135M", help="the size of SmolLM2")
+    parser.add_argument("--depth", type=float, choices=[0.25, 0.5, 0.75, 1], help="default: all four, side by side")
     parser.add_argument("--sample", type=int, help=f"time xrfm on this many settings (above {IN_FULL} rows: 2)")
     args = parser.parse_args()
     print(f"SmolLM2-{args.model} at depth {args.depth or 'all'}, {TARGET}; threads: {torch.get_num_threads()}")

@@ -1,4 +1,4 @@
-"""Every speed target in one table, The details come first."""
+"""Every speed target in one table. The details come first."""
 
 import logging
 import os

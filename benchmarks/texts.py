@@ -96,7 +96,7 @@ def with_lmprobe(file: Path, model: str, layers: list[int]) -> list[float]:
 
 
 @click.command()
-@click.option("--size", default="360M", show_default=True)
+@click.option("--size", default="135M", show_default=True)
 @click.option("--texts", "count", default=2000, show_default=True)
 @click.option("--layers", "named", help="Such as 4,8.  [default: the ends of the model's four quarters]")
 def main(size: str, count: int, named: str | None) -> None:

@@ -110,7 +110,7 @@ def compare_memory(folder: Path, model: str, dtype: str, n_texts: int) -> None:
 @click.option("--model", default=smollm("135M"), show_default=True)
 @click.option("--layer", default=15, show_default=True, help="Not the last, which the check cannot read.")
 @click.option("--dtype", default=default_dtype("cpu"), show_default=True)
-@click.option("--questions", default=4, show_default=True, help="Each gives 13 prompts. 0 skips the timing.")
+@click.option("--questions", default=3, show_default=True, help="Each gives 13 prompts. 0 skips the timing.")
 @click.option("--max-new-tokens", default=64, show_default=True)
 @click.option("--repeats", default=3, show_default=True)
 @click.option("--texts", default=384, show_default=True, help="The smaller size for memory. 0 skips it.")

@@ -113,10 +113,10 @@ class Contest:
 @click.command()
 @click.option("--size", default="135M", show_default=True)
 @click.option("--dtype", type=click.Choice(list(TOLERANCES)), default=default_dtype("cpu"), show_default=True)
-@click.option("--questions", default=12, show_default=True, help="Of the hinted study. Each gives 13 replies.")
-@click.option("--max-new-tokens", default=128, show_default=True)
-@click.option("--unhinted", default=96, show_default=True, help="Long questions, which share only their template.")
-@click.option("--answers", default=13, show_default=True, help="Replies whose answers are traced.")
+@click.option("--questions", default=4, show_default=True, help="Of the hinted study. Each gives 13 replies.")
+@click.option("--max-new-tokens", default=96, show_default=True)
+@click.option("--unhinted", default=32, show_default=True, help="Long questions, which share only their template.")
+@click.option("--answers", default=3, show_default=True, help="Replies whose answers are traced.")
 @click.option("--batch-size", default=4, show_default=True, help="The padded pass's. Small batches pad least.")
 def main(
     size: str, dtype: str, questions: int, max_new_tokens: int, unhinted: int, answers: int, batch_size: int
