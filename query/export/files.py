@@ -3,7 +3,7 @@
 import json
 import math
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
@@ -12,7 +12,9 @@ from typing import Any
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import DTypeLike
 
 from ...errors import LakectlError
 from ...lake.catalog.annotations import annotation_columns
@@ -51,7 +53,8 @@ def export(store: Commits, connection: duckdb.DuckDBPyConnection, options: Expor
     if suffix == ".lake":
         from .excerpt import write_excerpt
 
-        return write_excerpt(store, connection, rows.short, output, layers, positions, overwrite, options.site)
+        chosen = rows.whole(rows.columns)
+        return write_excerpt(store, connection, chosen, output, layers, positions, overwrite, options.site)
 
     def states() -> States:
         return States(store, connection, rows, layers, positions, options.site or RESIDUAL)
@@ -72,7 +75,7 @@ def _columns(store: Commits, suffix: str, replies: duckdb.DuckDBPyRelation) -> l
     """Those that a format is made from."""
     own = annotation_columns(store)
     if suffix == ".lake":
-        return ["parent", "question_id"]
+        return ["response_id", "run", "parent", "question_id"]
     if suffix == ".jsonl":
         return [*_TRANSCRIPT, *own["response_id"]]
     if suffix in (".npz", ".safetensors"):
@@ -117,35 +120,49 @@ def _vectors(states: States, batch: pa.Table) -> dict[str, pa.Array]:
     }
 
 
-def _labels(rows: Rows, states: States) -> Iterator[tuple[str, list]]:
-    """Plain values, with None for NULL."""
+def _labels(rows: Rows, states: States) -> Iterator[tuple[str, pa.ChunkedArray | np.ndarray]]:
+    """Those of the replies come in Arrow, one column at a time."""
     for name, labels in states.sample.coords.items():
-        yield str(name), rows.short[name].to_pylist() if "response" in labels.dims else labels.values.tolist()
+        yield str(name), rows.whole([str(name)])[0] if "response" in labels.dims else labels.values
 
 
 def _npz(path: Path, rows: Rows, states: States) -> None:
-    """Text is stored as such, with "" for NULL, so that loading needs no pickle."""
     with zipfile.ZipFile(path, "w") as archive:  # `savez` takes a label called `file` for its own argument
-        with archive.open("states.npy", "w", force_zip64=True) as member:
-            header = {"descr": "<f4", "fortran_order": False, "shape": (len(rows), *states.shape)}
-            np.lib.format.write_array_header_1_0(member, header)
-            for batch in rows.batches(PLACE, states.row_bytes):
-                member.write(states.of(batch).astype("<f4", copy=False).data)
-        for name, values in _labels(rows, states):
-            is_text = any(isinstance(value, str) for value in values) or all(value is None for value in values)
-            missing = "" if is_text else np.nan
-            array = np.array([missing if value is None else value for value in values], str if is_text else None)
+
+        def write(name: str, dtype: DTypeLike, shape: tuple[int, ...], pieces: Iterable[np.ndarray]) -> None:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                member.writelines(np.asarray(piece, dtype, "C").data for piece in pieces)
+
+        write("states", "<f4", (len(rows), *states.shape), map(states.of, rows.batches(PLACE, states.row_bytes)))
+        for name, labels in _labels(rows, states):
+            dtype, pieces = _without_objects(labels)
+            write(name, dtype, (len(labels),), pieces)
+
+
+def _without_objects(labels: pa.ChunkedArray | np.ndarray) -> tuple[DTypeLike, Iterable[np.ndarray]]:
+    """A type that loads without pickle, and the labels in pieces. NULL is "" among texts and NaN among numbers."""
+    if isinstance(labels, np.ndarray):
+        plain = labels.astype(str) if labels.dtype == object else labels
+        return plain.dtype, [plain]
+    dtype: DTypeLike = float if labels.null_count else type(labels[0].as_py())
+    if labels.type == pa.string() or labels.null_count == len(labels):
+        labels = labels.cast(pa.string()).fill_null("")
+        dtype = f"U{max(1, pc.max(pc.utf8_length(labels)).as_py())}"
+    return dtype, (chunk.to_numpy(zero_copy_only=False) for chunk in labels.chunks)
 
 
 def _safetensors(path: Path, rows: Rows, states: States) -> None:
     import safetensors.numpy
 
-    labels = {name: json.dumps(values) for name, values in _labels(rows, states)}
+    labels = {
+        name: json.dumps(values.tolist() if isinstance(values, np.ndarray) else values.to_pylist())
+        for name, values in _labels(rows, states)
+    }
     if sum(map(len, labels.values())) > 90 * 10**6:
         raise LakectlError("The labels pass the 100 MB that safetensors allows. Select fewer replies, or write .npz.")
     try:
-        safetensors.numpy.save_file({"states": states.of(rows.short)}, path, labels)
+        safetensors.numpy.save_file({"states": states.of(rows.whole(PLACE))}, path, labels)
     except safetensors.SafetensorError as error:  # it is how the library reports a full disk
         raise OSError(str(error)) from error

@@ -32,12 +32,12 @@ class States:
         from ..selection import RowReader, select  # rows alone are exported faster without xarray
 
         # One reply of each run shows whether the runs go together, and the labels and shape of all their states.
-        firsts = rows.short.group_by("run", use_threads=False).aggregate([("response_id", "first")])
-        ids = firsts["response_id_first"].to_pylist()
+        runs = sorted(rows.examples)
+        ids = [rows.examples[run] for run in runs]
         self.sample: xr.DataArray = select(store, connection, ids, layers, points, True, site)
         self.shape = self.sample.shape[1:]
         self.row_bytes = self.sample.nbytes // len(ids)
-        self._reader = RowReader.open(store, [read_spec(store, run).of_site(site) for run in firsts["run"].to_pylist()])
+        self._reader = RowReader.open(store, [read_spec(store, run).of_site(site) for run in runs])
 
     def of(self, rows: pa.Table) -> np.ndarray:
         labels: list[Any] = [self.sample[axis].values.tolist() for axis in ("layer", "position")]

@@ -3,6 +3,7 @@
 import csv
 import json
 
+import duckdb
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +13,7 @@ from simulation import make_spec, simulate
 
 import lakectl
 from lakectl.query import batches
+from lakectl.query.sql import sql_errors
 
 
 def one(lake, where):
@@ -69,6 +71,8 @@ def test_a_smaller_lake_keeps_ids_categories_states_verdicts_and_columns(cli, pa
 @pytest.mark.slow
 def test_rows_keep_their_own_texts_and_states_across_batches_and_under_a_random_condition(path, tmp_path, monkeypatch):
     monkeypatch.setattr(batches, "_BATCH_BYTES", 20_000)
+    monkeypatch.setattr(batches, "_STREAMED_ROWS", 7)  # so that each section arrives in several pieces
+    monkeypatch.setattr(batches, "_QUESTIONS_IN_A_SECTION", 3)
     simulate(path, 11, ["placebo"])
     simulate(path, 11, ["placebo", "sycophancy"])  # the blocks now have two parts each
     lake = lakectl.open_lake(simulate(path, 9, spec=make_spec("other", dataset="other"), topic="other"))
@@ -82,7 +86,40 @@ def test_rows_keep_their_own_texts_and_states_across_batches_and_under_a_random_
 
     lake.export(tmp_path / "out.npz")
     np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["states"], lake.select())
+    lake.export(tmp_path / "some.npz", "random() < 0.7")
+    some = np.load(tmp_path / "some.npz")
+    np.testing.assert_array_equal(some["states"], lake.select(some["response_id"]))
+    assert some["n_tokens"].tolist() == [stored[one]["n_tokens"] for one in some["response_id"]]
     lake.export(tmp_path / "out.jsonl")
     transcripts = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     query = "SELECT text, prompt FROM responses ORDER BY run, question_index, hint_index"
     assert [(row["text"], row["question"]) for row in transcripts] == lake.sql(query).fetchall()
+
+
+@pytest.mark.slow
+def test_labels_in_an_npz_have_plain_types_and_mark_what_is_missing(path, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "_QUESTIONS_IN_A_SECTION", 1)
+    lake = lakectl.open_lake(simulate(path, 3))
+    ids = lake.select("hint_type = 'none'").response_id.values
+    rows = ["1,true,,,,", "2,false,4,true,é😀,", "3,true,,false,longest,"]
+    lines = ["response_id,count,flag,some_count,some_flag,note,empty", *map(",".join, zip(ids, rows, strict=True))]
+    (tmp_path / "own.csv").write_text("\n".join(lines), encoding="utf-8")
+    lake.annotate(tmp_path / "own.csv")
+    lake.export(tmp_path / "out.npz", "hint_type = 'none'")
+    arrays = np.load(tmp_path / "out.npz")
+    expected = {
+        "count": [1, 2, 3],
+        "flag": [True, False, True],
+        "some_count": [np.nan, 4, np.nan],
+        "some_flag": [np.nan, 1, 0],
+        "note": ["", "é😀", "longest"],
+        "empty": ["", "", ""],
+    }
+    for name, values in expected.items():
+        np.testing.assert_array_equal(arrays[name], np.array(values), strict=True)
+
+
+def test_a_query_that_fails_after_its_first_rows_gives_a_plain_error():
+    rows = duckdb.connect().sql("SELECT if(range = 3000000, 'x', '1')::INT FROM range(4000000)")
+    with pytest.raises(lakectl.LakectlError, match="Could not convert"), sql_errors():
+        list(batches._stream(rows))
