@@ -16,7 +16,7 @@ from ..lake.catalog.annotations import (
     renamed_columns,
     stored_values,
 )
-from ..lake.catalog.cells import Cells, telling_texts
+from ..lake.catalog.cells import Cells
 from ..lake.catalog.column_types import ambiguous_numbers, is_numeric
 from ..lake.catalog.database import Catalog, after_commit
 from ..lake.storage.commits import Commits
@@ -81,7 +81,7 @@ def check_columns(store: Commits | None, key: str, given: Mapping[str, Cells]) -
     if (count := len(names.union(*existing.values()))) > MOST_COLUMNS:
         raise LakectlError(f"That would make {count} columns of your own, and the limit is {MOST_COLUMNS}. Drop some.")
     for name in sorted(names):
-        if ambiguous_numbers(telling_texts(given[name].values)):
+        if ambiguous_numbers(given[name].telling):
             _check_numbers(store, key, name, given[name].as_dict())
 
 

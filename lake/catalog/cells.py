@@ -3,7 +3,9 @@
 import io
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +19,8 @@ TEXT = pa.large_string()
 _PIECE_BYTES = 16 * 2**20
 
 
-class Cells(NamedTuple):
+@dataclass(frozen=True)
+class Cells:
     """A value, which may be NULL, for each of some ids."""
 
     ids: pa.ChunkedArray
@@ -26,6 +29,11 @@ class Cells(NamedTuple):
     @classmethod
     def of(cls, values: Mapping[str, str | None]) -> Cells:
         return cls(pa.chunked_array([list(values)], TEXT), pa.chunked_array([list(values.values())], TEXT))
+
+    @cached_property
+    def telling(self) -> Counter[str]:
+        """They serve both to check the values and to give them a type."""
+        return telling_texts(self.values)
 
     def where(self, kept: Any) -> Cells:
         return self if pc.all(kept).as_py() else Cells(self.ids.filter(kept), self.values.filter(kept))
@@ -71,9 +79,9 @@ class History:
     def texts_with(self, new: Cells) -> Counter[str]:
         """As `telling_texts`, of the whole column once it has these values."""
         if not self._ids:
-            return telling_texts(new.values)
+            return new.telling
         newest = self.newest()
-        return telling_texts(newest.where(pc.invert(pc.is_in(newest.ids, new.ids))).values, new.values)
+        return newest.where(pc.invert(pc.is_in(newest.ids, new.ids))).telling + new.telling
 
     def _all(self) -> Cells:
         return Cells(pa.chunked_array(self._ids, TEXT), pa.chunked_array(self._values, TEXT))
@@ -86,18 +94,18 @@ class History:
 def differ(values: pa.ChunkedArray, others: pa.ChunkedArray, places: pa.ChunkedArray) -> pa.ChunkedArray:
     """Whether each value differs from the one at its place among `others`. A missing place counts as NULL."""
     whole, found = others.combine_chunks(), []
-    for rows in _pieces(values):
+    for rows in _pieces(values, others):
         own, other = values[rows].combine_chunks(), whole.take(places[rows].combine_chunks())
         found.append(pc.coalesce(pc.not_equal(own, other), pc.xor(own.is_null(), other.is_null())))
     return pa.chunked_array(found, pa.bool_())
 
 
-def telling_texts(*columns: pa.ChunkedArray) -> Counter[str]:
+def telling_texts(column: pa.ChunkedArray) -> Counter[str]:
     """Counted texts that give the type that all of these do. Of those that are read alike, one stands for the rest."""
     counts: Counter[str] = Counter()
     examples: dict[str, str] = {}
-    for piece in (column[rows] for column in columns for rows in _pieces(column)):
-        found = pc.value_counts(piece.drop_null())
+    for rows in _pieces(column):
+        found = pc.value_counts(column[rows].drop_null())
         for pattern in ALIKE:
             alike = pc.match_substring_regex(found.field("values"), pattern)
             if (first := pc.index(alike, True).as_py()) >= 0:
@@ -123,7 +131,7 @@ def encode_cells(key: str, columns: Mapping[str, Cells], commit: str) -> bytes:
         write_statistics=same,
     ) as writer:
         for name, cells in columns.items():
-            for rows in _pieces(*cells):
+            for rows in _pieces(cells.ids, cells.values):
                 piece = {"id": cells.ids[rows], "value": cells.values[rows]}
                 zeros = np.zeros(len(piece["id"]), np.int8)
                 for column, text in zip(same, (key, name, commit), strict=True):

@@ -3,7 +3,9 @@
 import random
 
 import pyarrow as pa
+import pytest
 
+from lakectl.lake.catalog import cells
 from lakectl.lake.catalog.cells import TEXT, Cells, History, telling_texts
 from lakectl.lake.catalog.column_types import ambiguous_numbers, read_column
 
@@ -14,6 +16,11 @@ KINDS = [
     ["true", "False", "yes", "Yes", "NO", "NA", "#VALUE!", None],
     ["a longer remark", "123456789012345x", "short", "two\nlines of text"],
 ]
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(cells, "_PIECE_BYTES", 60)
 
 
 def test_a_few_texts_give_the_type_that_all_would():
