@@ -56,8 +56,10 @@ class RowReader:
                 "memory are free. Name fewer rows, layers or positions, or pass lazy=True to `select`."
             )
         states = np.empty(shape, np.float32)
-        cells = rows[LOCATION[1:]].to_numpy(np.int64)
-        for run, members in rows.groupby("run").indices.items():
+        cells = np.stack([rows[name].to_numpy(np.int64) for name in LOCATION[1:]], axis=1)
+        codes, runs = pd.factorize(rows["run"].array, use_na_sentinel=False)  # quicker than `groupby`
+        for code, run in enumerate(runs):
+            members = np.flatnonzero(codes == code)
             self.readers[run].read_into(states, members, cells[members], layers, points)
         return states
 
@@ -99,8 +101,8 @@ def selected_replies(
     labels = [*COORDINATES, *(name for columns in annotation_columns(store).values() for name in columns)]
     rows = _rows(connection, where, labels)
     stored = read_specs(store)
-    check_not_deleted(store, rows["run"].unique())
-    specs = [stored[run] for run in rows["run"].unique()]
+    check_not_deleted(store, runs := rows["run"].unique())
+    specs = [stored[run] for run in runs]
     if len({spec.setup for spec in specs}) > 1:
         listing = "".join(f"\n  {spec.run}: {spec.model}, {spec.settings.stored()}" for spec in specs)
         raise LakectlError(

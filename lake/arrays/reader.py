@@ -24,8 +24,8 @@ class _Taken(NamedTuple):
 
     part: int  # the chunk's place on its shard's question axis
     span: range  # of the chunk's rows, from the first that is taken to the last
-    sources: np.ndarray | slice
-    targets: np.ndarray | slice
+    sources: list[int] | slice
+    targets: list[int] | slice
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,12 @@ class StateReader:
         rows, (questions, hints) = rows[order], places[order].T
         chunks, within = np.divmod(questions, self.spec.chunk_size)
         bounds = [0, *(np.flatnonzero(np.diff(chunks) | np.diff(hints)) + 1).tolist(), len(rows)]
+        sources, targets = within.tolist(), rows.tolist()
         shards: dict[tuple[int, int], list[_Taken]] = {}
         for start, stop in pairwise(bounds):
             block, part = divmod(chunks.item(start), self.spec.block_size // self.spec.chunk_size)
-            span = range(within.item(start), within.item(stop - 1) + 1)
-            taken = _Taken(part, span, _as_index(within[start:stop]), _as_index(rows[start:stop]))
+            span = range(sources[start], sources[stop - 1] + 1)
+            taken = _Taken(part, span, _as_index(sources[start:stop]), _as_index(targets[start:stop]))
             shards.setdefault((block, hints.item(start)), []).append(taken)
         return shards
 
@@ -144,9 +145,8 @@ class StateReader:
                     out[one.targets, place, column] = chunk[one.sources]
 
 
-def _as_index(rows: np.ndarray) -> np.ndarray | slice:
-    """A slice if they rise in even steps, since an array as an index makes a copy."""
-    listed = rows.tolist()
-    step = listed[1] - listed[0] if len(listed) > 1 else 1
-    even = step > 0 and listed == list(range(listed[0], listed[-1] + 1, step))
-    return slice(listed[0], listed[-1] + 1, step) if even else rows
+def _as_index(rows: list[int]) -> list[int] | slice:
+    """A slice if they rise in even steps, since a list as an index makes a copy."""
+    step = rows[1] - rows[0] if len(rows) > 1 else 1
+    even = step > 0 and (len(rows) < 3 or rows == list(range(rows[0], rows[-1] + 1, step)))
+    return slice(rows[0], rows[-1] + 1, step) if even else rows

@@ -143,7 +143,7 @@ def responses_for(connection: duckdb.DuckDBPyConnection, condition: str) -> str:
     if selected is None:
         connection.execute("SET VARIABLE selected = 'once'")
         return "responses"
-    return narrow_responses(connection)
+    return _NARROW if selected == "again" else narrow_responses(connection)
 
 
 def narrow_responses(connection: duckdb.DuckDBPyConnection) -> str:

@@ -3,12 +3,14 @@
 import hashlib
 import os
 import shutil
+import sys
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -146,14 +148,17 @@ class LocalFolder(Folder):
         return [path.relative_to(self.root).as_posix() for path in self.path(directory).rglob("*") if path.is_file()]
 
     def read(self, name: str) -> bytes:
-        return self.path(name).read_bytes()
+        with self._open(name) as file:
+            return file.readall()
 
     @contextmanager
     def ranges(self, name: str) -> Iterator[ReadRange]:
-        with self.path(name).open("rb", buffering=0) as file:
+        with self._open(name) as file:
 
             def read(offset: int, length: int) -> bytes:
                 try:
+                    if sys.platform != "win32":  # at each call to the system, a thread must wait for its turn again
+                        return os.pread(file.fileno(), length, offset)
                     file.seek(offset)
                     return file.read(length)
                 except OSError as error:  # a bad sector's error does not say which file it is in
@@ -202,6 +207,9 @@ class LocalFolder(Folder):
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+    def _open(self, name: str) -> FileIO:
+        return FileIO(self.locate(name))  # making a Path takes longer than opening the file
 
     def _inside(self, name: str) -> Path:
         """The path of a file to change. Only reads may follow a link out, since a manifest checks them."""

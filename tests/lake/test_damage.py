@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+from io import FileIO
 from pathlib import Path
 
 import numpy as np
@@ -97,14 +98,14 @@ def test_a_stray_copy_of_a_part_is_set_aside_alone(original, path):
 def test_a_repair_stops_at_a_read_error_and_sets_nothing_aside(original, path, monkeypatch, name):
     shutil.copytree(original[0], path)
     (path / "commits/label/000000.json").unlink()
-    lake, real = lakectl.open_lake(path), Path.open
+    lake = lakectl.open_lake(path)
 
-    def failing(file, *arguments, **named):
-        if file == path / name:
+    def failing(file):
+        if Path(file) == path / name:
             raise OSError(errno.EIO, "Input/output error")
-        return real(file, *arguments, **named)
+        return FileIO(file)
 
-    monkeypatch.setattr(Path, "open", failing)
+    monkeypatch.setattr("lakectl.lake.storage.folder.FileIO", failing)
     with pytest.raises(OSError, match="Input/output"):
         lake.verify(repair=True)
     assert not (path / "set-aside").exists()
