@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from shortcut_studies import STUDIES, judged
 from simulation import make_questions, make_row, noise, seeded
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -11,7 +12,7 @@ from sklearn.linear_model import Ridge
 from sweeps import OPTIONS, TASK, add_column, big, regrouped, split_of
 
 import lakectl
-from lakectl.probes.sweep import pipeline, shared_controls, texts
+from lakectl.probes.sweep import pipeline, ridge, shared_controls, texts
 from lakectl.probes.sweep.evaluate import evaluate
 from lakectl.probes.sweep.ridge import sparse_ridge
 from lakectl.probes.sweep.tasks import TASKS
@@ -160,9 +161,25 @@ def test_tfidf_and_ridge_agree_with_scikit_learn():
 
     targets = random.random((20, 2))
     weights, intercepts = sparse_ridge(ours, targets, np.tile([0.5, 5.0], (ours.shape[1], 1)))
-    for setting, ridge in enumerate([0.5, 5.0]):
-        expected = Ridge(ridge).fit(ours.toarray(), targets).predict(ours.toarray())
+    for setting, penalty in enumerate([0.5, 5.0]):
+        expected = Ridge(penalty).fit(ours.toarray(), targets).predict(ours.toarray())
         np.testing.assert_allclose(ours @ weights[:, setting] + intercepts[setting], expected, atol=1e-3)
+
+
+def test_ridge_needs_few_passes_over_words_that_stand_beside_collinear_facts(monkeypatch):
+    random = np.random.default_rng(0)
+    cell, lengths = random.integers(12, size=2000), random.random((2000, 1))
+    facts = [cell[:, None] // size == np.arange(12 // size) for size in (1, 3, 6)]
+    words = 0.1 * (random.random((2000, 200)) < 0.05)
+    features = np.hstack([*facts, *(fact * lengths for fact in facts), words])
+    targets, penalties = random.random((2000, 2)), np.tile([1.0, 20.0], (features.shape[1], 1))
+    penalties[-200:] = 100
+    monkeypatch.setattr(ridge, "_MOST_ITERATIONS", 5)
+    weights, intercepts = sparse_ridge(sparse.csr_array(features), targets, penalties)
+    for setting, penalty in enumerate(penalties.T):
+        scaled = features / np.sqrt(penalty)
+        expected = Ridge(1).fit(scaled, targets).predict(scaled)
+        np.testing.assert_allclose(features @ weights[:, setting] + intercepts[setting], expected, atol=1e-4)
 
 
 def test_a_probe_at_chance_does_not_beat_controls_that_point_the_wrong_way():
