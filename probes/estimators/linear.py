@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...runtime.devices import Device, resolve_device
 from .base import BOUNDARY, Probe
-from .duplicates import distinct_rows
+from .duplicates import Distinct, distinct_rows
 from .inputs import row_blocks
 from .precision import to_tensor
 from .recipes import LINEAR_RECIPES, find_recipe
@@ -46,7 +46,7 @@ class _Ridge(AffineProbe, TunedProbe):
         mean, gain = moments(x)
         scaling = Scaling(mean, gain if recipe.scale_free else np.ones_like(mean))
         ridges = np.multiply(recipe.ridges, len(states) if recipe.scale_free else 1).tolist()
-        coefs = ridge_path(x, scaling, to_tensor(targets - prevalence, x.device), ridges)  # (ridge, columns, d)
+        coefs = ridge_path(x, scaling, targets - prevalence, ridges, distinct_rows(states))  # (ridge, columns, d)
         intercepts = prevalence - np.einsum("rcd,d->rc", coefs, mean) - BOUNDARY
         scores = path_scores(held_out, coefs, intercepts, x.device)
         for ridge, coef, intercept, own in zip(recipe.ridges, coefs, intercepts, scores, strict=True):
@@ -99,20 +99,34 @@ def gram_device(device: Device) -> torch.device:
     return found if found.type == "cuda" else torch.device("cpu")
 
 
-def ridge_path(states: Tensor, scaling: Scaling, y: Tensor, ridges: Sequence[float]) -> np.ndarray:
-    """Weights (ridge, columns, d) on the raw states, from one eigendecomposition. y is centred."""
-    n, d = states.shape
+def ridge_path(
+    states: Tensor, scaling: Scaling, y: np.ndarray, ridges: Sequence[float], distinct: Distinct
+) -> np.ndarray:
+    """Weights (ridge, columns, d) on the raw states, from one eigendecomposition. y is centred.
+
+    A state that repeats, as a question's unhinted one does, enters once with its count as its weight.
+    """
+    first, place, counts = distinct
+    roots = np.sqrt(counts)[:, None]
+    sums = np.column_stack([np.bincount(place, column) for column in y.T])
+    rows, weights, targets = (to_tensor(part, states.device) for part in (first, roots, sums / roots))
+
+    def weighted(block: slice) -> Tensor:
+        return scaling.apply_exactly(states[rows[block]]).mul_(weights[block])
+
+    n, d = len(rows), states.shape[1]
     if primal := n > d:
-        gram, right = y.new_zeros(d, d), y.new_zeros(d, y.shape[1])
-        for rows in row_blocks(n):
-            x = scaling.apply_exactly(states[rows])
+        gram, right = targets.new_zeros(d, d), targets.new_zeros(d, y.shape[1])
+        for block in row_blocks(n):
+            x = weighted(block)
             gram.addmm_(x.T, x)
-            right.addmm_(x.T, y[rows])
+            right.addmm_(x.T, targets[block])
     else:
-        x = scaling.apply_exactly(states)
-        gram, right = x @ x.T, y
+        x = weighted(slice(None))
+        gram, right = x @ x.T, targets
     values, vectors = spectrum(gram)
-    solutions = (right.T @ vectors / (values + y.new_tensor(ridges)[:, None, None])) @ vectors.T  # (ridge, columns, m)
+    shifted = values + values.new_tensor(ridges)[:, None, None]
+    solutions = (right.T @ vectors / shifted) @ vectors.T  # (ridge, columns, m)
     return (solutions if primal else solutions @ x).numpy(force=True) * scaling.gain
 
 
