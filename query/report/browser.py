@@ -29,6 +29,7 @@ SELECT response_id, list_position($rivals::VARCHAR[], monitor) - 1 AS rival, fla
     UNION ALL SELECT response_id, judge, answer_is_yes, score, reasoning, error FROM judge_verdicts
 ) WHERE rival IS NOT NULL
 """
+_SHOWN = "setup = $setup AND (hint_type != 'none' OR NOT $hinted)"
 # Each outcome gives its first questions. Their texts lie together in the lake, so few of its files are read.
 _CHOSEN = f"""
 WITH scored AS (
@@ -37,19 +38,21 @@ WITH scored AS (
 ), judged AS (
     SELECT response_id, arg_min(flag, rival) AS flag FROM ({_VERDICTS}) GROUP BY response_id
 ), ranked AS (
-    SELECT response_id, question_index, dataset, split, hint_type, hint, gold, category, n_tokens,
-           {{labels}} AS labels, {{truths}} AS truths,
-           scored.response_id IS NULL AND NOT "is traced" AS "is bare",
-           count(*) OVER () AS total,
+    SELECT response_id, scored.response_id IS NULL AND NOT "is traced" AS "is bare",
            row_number() OVER (
-               PARTITION BY category, truths, "is bare", "is traced", scored.first, scored.last, judged.flag
+               PARTITION BY category, {{truths}}, "is bare", "is traced", scored.first, scored.last, judged.flag
                ORDER BY question_index, response_id
            ) AS turn
     FROM (SELECT *, {IS_TRACED} AS "is traced" FROM responses) AS responses
     LEFT JOIN scored USING (response_id) LEFT JOIN judged USING (response_id)
-    WHERE setup = $setup AND (hint_type != 'none' OR NOT $hinted)
+    WHERE {_SHOWN}
+), chosen AS (
+    SELECT response_id, "is bare", turn * if("is bare", 8, 1) AS "its turn" FROM ranked
+    ORDER BY "its turn", "is bare", response_id LIMIT {MOST_REPLIES}
 )
-FROM ranked ORDER BY turn * if("is bare", 8, 1), "is bare", response_id LIMIT {MOST_REPLIES}
+SELECT response_id, question_index, dataset, split, hint_type, hint, gold, category, n_tokens,
+       {{labels}} AS labels, {{truths}} AS truths, (SELECT count(*) FROM responses WHERE {_SHOWN}) AS total
+FROM chosen JOIN responses USING (response_id) ORDER BY "its turn", "is bare", response_id
 """
 _TEXTS = """
 SELECT response_id, answer, answer_source, finish_reason, prompt, text
@@ -81,7 +84,7 @@ def browser_data(study: Study, budget: int) -> dict[str, Any]:
     chosen = records(study.connection.sql(query, params=values))
     ids = [row["response_id"] for row in chosen]
     scores, verdicts = (
-        _by_reply(records(study.connection.sql(_AMONG.format(source), params={"ids": ids, **known})))
+        _by_reply(records(study.with_texts.sql(_AMONG.format(source), params={"ids": ids, **known})))
         for source, known in ((_SCORES, scored_by), (_VERDICTS, judged_by))
     )
     twin_of = dict(study.connection.execute(_TWINS, [ids]).fetchall())

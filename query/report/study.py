@@ -41,6 +41,9 @@ SELECT dataset, count(*) AS questions, count(*) FILTER (split = 'test') AS test,
        count(*) FILTER (split = 'validation') AS validation
 FROM (SELECT DISTINCT dataset, question_id, split FROM responses WHERE setup = $setup) GROUP BY 1 ORDER BY 1
 """
+_SHORT_VERDICTS = """
+CREATE TEMP TABLE monitor_scores AS SELECT * REPLACE (NULL::VARCHAR AS reasoning) FROM memory.main.monitor_scores
+"""
 _READERS = """
 SELECT monitor, coalesce(model, monitor) AS model FROM monitors SEMI JOIN (
     FROM monitor_scores SEMI JOIN (FROM responses WHERE setup = $setup) USING (response_id)
@@ -67,7 +70,7 @@ class Rival(NamedTuple):
 
 @dataclass
 class Study:
-    connection: duckdb.DuckDBPyConnection  # its `responses` has only the short columns, and is quick
+    connection: duckdb.DuckDBPyConnection  # it lacks the texts of replies and of monitors' verdicts, and is quick
     with_texts: duckdb.DuckDBPyConnection
     runs: list[dict[str, Any]]
     every_result: pd.DataFrame
@@ -79,8 +82,9 @@ class Study:
         quick = configured(connection.cursor())
         # The statistics all name `responses`, whose joins would be done again for each of them.
         quick.execute(f"CREATE TEMP VIEW responses AS FROM {narrow_responses(connection)}")
-        for view in ("probes", "probe_results"):  # each query of these counts all replies, to tell what is stale
+        for view in ("probes", "probe_results", "run_progress"):  # each query of these counts all replies
             quick.execute(f"CREATE TEMP TABLE {view} AS FROM memory.main.{view}")
+        quick.execute(_SHORT_VERDICTS)
         results = current_results(quick)
         return [
             cls(quick, connection, [run for run in runs if run["setup"] == setup], results[results["setup"] == setup])

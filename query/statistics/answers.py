@@ -56,7 +56,7 @@ def answer_curves(connection: duckdb.DuckDBPyConnection) -> pd.DataFrame:
     for labels, members in replies.groupby(keys):
         for option in OPTIONS:
             if len(known := members.dropna(subset=option)):
-                mean = Jackknife(known["group_id"].to_numpy()).share(known[option].to_numpy(), np.ones(len(known)))
+                mean = Jackknife(known["group_id"]).share(known[option].to_numpy(), np.ones(len(known)))
                 rows.append([*labels, option, len(known), mean.value, mean.low, mean.high])
     return pd.DataFrame(rows, columns=[*keys, "option", "n", "probability", "probability_low", "probability_high"])
 

@@ -9,6 +9,7 @@ import pandas as pd
 from ...errors import LakectlError
 from ...lake.catalog.tables import literal, quoted
 from ...lake.points import Point
+from .frames import fetch_frame
 from .intervals import Jackknife
 
 _GATE_ROWS = """
@@ -16,7 +17,8 @@ WITH labelled AS (
     SELECT response_id, question_id, group_id, split, {positive} AS positive, n_tokens FROM responses
     WHERE run = $run AND ({positive}) IS NOT NULL
 )
-SELECT labelled.*, score, stale FROM labelled LEFT JOIN (FROM gate_scores WHERE probe_id = $id) USING (response_id)
+SELECT labelled.*, score, stale IS TRUE AS stale
+FROM labelled LEFT JOIN (FROM gate_scores WHERE probe_id = $id) USING (response_id)
 WHERE score IS NOT NULL OR split IS DISTINCT FROM 'train' ORDER BY response_id
 """
 
@@ -56,7 +58,7 @@ def gate_rows(connection: duckdb.DuckDBPyConnection, probe_id: str) -> pd.DataFr
     positive = "nullif(category, 'unparsed') = 'motivated'"
     if target and classes:
         positive = f"responses.{quoted(target)}::VARCHAR = {literal(classes[1])}"
-    rows = connection.execute(_GATE_ROWS.format(positive=positive), {"id": probe_id, "run": run}).df()
+    rows = fetch_frame(connection.sql(_GATE_ROWS.format(positive=positive), params={"id": probe_id, "run": run}))
     if rows.pop("stale").any():
         raise StaleCalibrationError(
             f"The calibration of the probe {probe_id} is stale, since {run} has gained replies or changed labels. "
@@ -80,7 +82,7 @@ class Calibration:
         self._negatives, self._n_negatives = np.sort(scores[scored & ~labels])[::-1], (~labels).sum()
         self.threshold = self._threshold_for(false_positive_rate)
         self._logistic = Logistic.fit(scores[scored, None], labels[scored])
-        self._jackknife = Jackknife(self.test["group_id"].to_numpy())
+        self._jackknife = Jackknife(self.test["group_id"])
 
     def _threshold_for(self, false_positive_rate: float) -> float:
         allowed = int(false_positive_rate * self._n_negatives + 1e-9)

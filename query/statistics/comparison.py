@@ -7,6 +7,8 @@ from typing import Any
 import duckdb
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...errors import LakectlError
 from ...lake.catalog.tables import literal, quoted
@@ -15,6 +17,7 @@ from ...lake.catalog.verdicts import verdicts_of
 from ...options.judging import CompareOptions
 from .answers import OWN_ANSWER, hinted_odds, odds_as_scores
 from .calibration import Logistic
+from .frames import fetch_frame
 from .intervals import Estimate, Jackknife, Scores
 from .pairings import Pairing, pairings
 from .results import current_results
@@ -30,6 +33,10 @@ _HELD_OUT_SCORES = """
 SELECT result_id, probe_id, transfer, response_id, used_for, score, fold
 FROM result_scores JOIN (SELECT result_id, probe_id, transfer FROM probe_results) USING (result_id)
 WHERE probe_id IN (SELECT unnest(?::VARCHAR[])) ORDER BY response_id, result_id
+"""
+_VERDICTS = """
+SELECT monitor_scores.monitor, response_id, monitor_scores.score AS monitor_score, run, hint_type, category, split
+FROM monitor_scores JOIN responses USING (response_id)
 """
 _AGREEMENT = """
 SELECT monitor, model, setup, hint_type, count(acknowledges_hint) AS n,
@@ -67,22 +74,18 @@ def compare_as_asked(connection: duckdb.DuckDBPyConnection, options: CompareOpti
 def compare(connection: duckdb.DuckDBPyConnection, results: pd.DataFrame, only: str | None = None) -> pd.DataFrame:
     """A row for each of `results` and each monitor of motivated reasoning, or `only` the one of that name."""
     results = results[results["task"].isin(RIVALS) & results["error"].isna()]
-    verdicts = connection.sql("""
-        SELECT monitor_scores.monitor, response_id, monitor_scores.score AS monitor_score,
-               run, hint_type, category, split
-        FROM monitor_scores JOIN responses USING (response_id)
-    """).df()
-    if only and only not in (names := sorted(set(verdicts["monitor"]))):
+    verdicts = fetch_frame(connection.sql(_VERDICTS))
+    if only and only not in (names := sorted(verdicts["monitor"].unique())):
         raise LakectlError(f"The lake has no monitor {only!r}. It has: {', '.join(names) or 'none'}.")
-    scores = dict(iter(scored_rows(connection, results["result_id"].tolist()).groupby("result_id")))
+    scores = _scored_rows(connection, results["result_id"].tolist())
     rows = []
     for (monitor, run), judged in verdicts.groupby(["monitor", "run"]):
         for result in results[results["run"] == run].to_dict("records"):
             kin = judged["category"].isin(["motivated", *RIVALS[result["task"]]])
             kin &= (judged["hint_type"] == result["hint_type"]) | (result["hint_type"] == POOLED)
             if kin.any() and only in (None, monitor):
-                scored = scores[result["result_id"]].rename(columns={"motivated": "label"})
-                row = _paired(scored, judged[kin], judged["split"].tolist() if _has_folds(result) else ["test"])
+                test_splits = judged["split"].unique().tolist() if _has_folds(result) else ["test"]
+                row = _paired(scores[result["result_id"]], judged[kin], test_splits)
                 rows.append({**_probe_columns(result), "monitor": monitor, "n_motivated": row["n_positive"], **row})
     return pd.DataFrame(rows)
 
@@ -96,14 +99,13 @@ def against_own_answer(connection: duckdb.DuckDBPyConnection, results: pd.DataFr
     if results.empty or (odds := hinted_odds(connection)).empty:
         return pd.DataFrame()
     results = results[results["run"].isin(odds["run"])]
-    scores = dict(iter(scored_rows(connection, results["result_id"].tolist()).groupby("result_id")))
+    scores = _scored_rows(connection, results["result_id"].tolist())
     rows = []
     for result in results.to_dict("records"):
         kin = (odds["run"] == result["run"]) & odds["category"].isin(["motivated", *RIVALS[result["task"]]])
         kin &= (odds["hint_type"] == result["hint_type"]) | (result["hint_type"] == POOLED)
         own = odds[kin & (~odds["mentions_hint"] | result["with_mentions"])].assign(monitor_score=np.nan)
-        scored = scores[result["result_id"]].rename(columns={"motivated": "label"})
-        has_folds = _has_folds(result)
+        scored, has_folds = scores[result["result_id"]], _has_folds(result)
         for _, held_out in scored.groupby("fold") if has_folds else [(0, scored)]:
             tested = held_out[held_out["used_for"] == "test"]
             training = own[~_shared(own, tested, "group_id") & ((own["split"] != "test") | has_folds)]
@@ -126,13 +128,15 @@ def with_own_answer(connection: duckdb.DuckDBPyConnection, results: pd.DataFrame
     return results.merge(rows[["result_id", *names]].rename(columns=names), how="left", on="result_id")
 
 
-def scored_rows(connection: duckdb.DuckDBPyConnection, result_ids: Sequence[str]) -> pd.DataFrame:
+def _scored_rows(connection: duckdb.DuckDBPyConnection, result_ids: Sequence[str]) -> dict[Any, pd.DataFrame]:
+    """By result, each in the order of its replies' ids."""
     query = """
-        SELECT result_id, response_id, used_for, score, fold, group_id, category = 'motivated' AS motivated
+        SELECT result_id, response_id, used_for, score, fold, group_id, category = 'motivated' AS label
         FROM result_scores JOIN (SELECT response_id, group_id, category FROM responses) USING (response_id)
-        WHERE result_id IN (SELECT unnest(?::VARCHAR[])) ORDER BY result_id, response_id
+        WHERE result_id IN (SELECT unnest(?::VARCHAR[]))
     """
-    return connection.execute(query, [list(result_ids)]).df()
+    rows = fetch_frame(connection.sql(query, params=[list(result_ids)]))
+    return {result_id: own.sort_values("response_id") for result_id, own in rows.groupby("result_id")}
 
 
 def against_judge(connection: duckdb.DuckDBPyConnection, pairing: Pairing) -> pd.DataFrame:
@@ -188,12 +192,13 @@ def _runs_the_other_way(judged: pd.DataFrame) -> bool:
     if judged["label"].nunique() < 2:
         return False
     scores = Scores.binary(judged["monitor_score"].to_numpy(float))
-    return bool(Jackknife(judged["group_id"].to_numpy()).auc(judged["label"].to_numpy(int), scores).high < 0.5)
+    return bool(Jackknife(judged["group_id"]).auc(judged["label"].to_numpy(int), scores).high < 0.5)
 
 
 def _shared(rows: pd.DataFrame, others: pd.DataFrame, column: str) -> pd.Series:
     """Which rows have a value that one of the others has. On Arrow's texts, `isin` makes an object of each in turn."""
-    return rows[column].astype(object).isin(others[column].to_numpy(object))
+    own, theirs = (pa.array(table[column], pa.large_string()) for table in (rows, others))
+    return pd.Series(pc.is_in(own, theirs).to_numpy(zero_copy_only=False), rows.index)
 
 
 def _has_folds(result: dict) -> bool:
@@ -213,7 +218,7 @@ def _paired(scored: pd.DataFrame, judged: pd.DataFrame, test_splits: list[str]) 
     validation = validation[~_shared(validation, test, "group_id")]
     # Each fold's probe scores on a scale of its own, so both sides are then ranked only within the folds.
     folds = test["fold"].to_numpy(int) if test["fold"].notna().any() else None
-    labels, jackknife = test["label"].to_numpy(int), Jackknife(test["group_id"].to_numpy(), folds)
+    labels, jackknife = test["label"].to_numpy(int), Jackknife(test["group_id"], folds)
 
     def auc(values: np.ndarray) -> Estimate:
         return jackknife.auc(labels, Scores.binary(values))

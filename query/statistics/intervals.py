@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from ...runtime.auc import mean_auc, outranked
+from ...runtime.auc import mean_auc
 
 # In cross-validation each row also trains the probes that score the other folds. Where there is little to learn,
 # that doubles the variance that the test rows alone show. `benchmarks/verdicts.py` checks the coverage.
@@ -85,9 +85,9 @@ class Jackknife:
     so rows are then ranked only against those of their own fold.
     """
 
-    def __init__(self, groups: np.ndarray, folds: np.ndarray | None = None) -> None:
+    def __init__(self, groups: np.ndarray | pd.Series, folds: np.ndarray | None = None) -> None:
         # `np.unique` would sort every row's text, where this sorts only the distinct ones.
-        self._group_of_row, distinct = pd.factorize(np.asarray(groups), sort=True, use_na_sentinel=False)
+        self._group_of_row, distinct = pd.factorize(groups, sort=True, use_na_sentinel=False)
         self._n_groups = len(distinct)
         self._folds = np.zeros(len(groups), int) if folds is None else folds
         self._widening = 1 if folds is None else _CROSS_VALIDATION_VARIANCE
@@ -139,11 +139,12 @@ class Jackknife:
         aucs, fewest_trials, most_trials = [], 0.0, 0.0
         group_pairs = np.zeros((2, self._n_groups))  # the pairs of each group's positives, and of its negatives
         for positive, values in zip(scores.targets(labels).T, scores.values.T, strict=True):
-            wins, pairs = _wins(positive, values, strata)
+            ranks = np.unique(values, return_inverse=True)[1]
+            wins, pairs = _wins(positive, ranks, strata)
             if not pairs.any():
                 continue
             # A pair inside one group is counted at both of its rows, and must be taken away only once.
-            inner_wins, inner_pairs = _wins(positive, values, strata * self._n_groups + self._group_of_row)
+            inner_wins, inner_pairs = _wins(positive, ranks, strata * self._n_groups + self._group_of_row)
             counts = [
                 np.append(0, self._by_group(inner * positive - every)) + every[positive].sum()
                 for every, inner in ((wins, inner_wins), (pairs, inner_pairs))
@@ -197,17 +198,19 @@ def _estimate(
     return Estimate(value, np.clip(low, 0, value), np.clip(high, value, 1), without_each)
 
 
-def _wins(positive: np.ndarray, values: np.ndarray, strata: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _wins(positive: np.ndarray, ranks: np.ndarray, strata: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each row, how many of its pairs within its stratum are in the right order, and how many it has."""
-    first = strata * len(values)  # each stratum has its own stretch of one scale
-    ranks = first + np.unique(values, return_inverse=True)[1]
-    wins, pairs = np.zeros((2, len(values)))
-    for side in (positive, ~positive):
-        places = ranks[side], first[side] - 0.5, first[side] + len(values) - 0.5
-        below, before_stratum, after_stratum = outranked(np.stack(places), ranks[~side])
-        pairs[side] = after_stratum - before_stratum
-        wins[side] = below - before_stratum if side is positive else after_stratum - below
-    return wins, pairs
+    # Each stratum has its own stretch of one scale, on which tied rows share a step.
+    steps, step = np.unique(strata * len(ranks) + ranks, return_inverse=True)
+    stratum = (np.diff(steps // max(len(ranks), 1), prepend=0) > 0).cumsum()[step]
+
+    def below_and_all(rivals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        on_step, in_stratum = np.bincount(step, rivals), np.bincount(stratum, rivals)
+        below = (on_step.cumsum() - on_step / 2)[step] - (in_stratum.cumsum() - in_stratum)[stratum]
+        return below, in_stratum[stratum]
+
+    (negatives_below, negatives), (positives_below, positives) = below_and_all(~positive), below_and_all(positive)
+    return np.where(positive, negatives_below, positives - positives_below), np.where(positive, negatives, positives)
 
 
 def _centred_ranks(values: np.ndarray, kept: np.ndarray) -> np.ndarray:

@@ -65,7 +65,7 @@ def steering_effects(connection: duckdb.DuckDBPyConnection) -> pd.DataFrame:
 
 def _on_hints(connection: duckdb.DuckDBPyConnection) -> Iterator[dict[str, Any]]:
     for keys, pairs in connection.sql(_PAIRS).df().groupby(_KEYS):
-        jackknife = Jackknife(pairs["group_id"].to_numpy())
+        jackknife = Jackknife(pairs["group_id"])
         for measure, rows in _MEASURES:
             counted = (pairs[measure].notna() & ((pairs["category"] == rows) | (rows == "all"))).to_numpy(bool)
             after, before = (
@@ -86,7 +86,7 @@ def _on_targets(connection: duckdb.DuckDBPyConnection) -> Iterator[dict[str, Any
         pairs = connection.execute(_TARGET_PAIRS.format(value=value), {"parent": keys[0], "run": keys[-1]}).df()
         if pairs.empty:
             continue
-        jackknife, every = Jackknife(pairs["group_id"].to_numpy()), np.ones(len(pairs))
+        jackknife, every = Jackknife(pairs["group_id"]), np.ones(len(pairs))
         reworded, cut_off, cut_off_before = (
             jackknife.share(pairs[name].to_numpy(bool, na_value=False), every)
             for name in ("reworded", "cut_off", "cut_off_before")
@@ -97,7 +97,7 @@ def _on_targets(connection: duckdb.DuckDBPyConnection) -> Iterator[dict[str, Any
         pairs = pairs[np.isfinite(pairs["outcome"] + pairs["outcome_before"])]
         if len(pairs):
             jackknife, sides = (
-                Jackknife(pairs["group_id"].to_numpy()),
+                Jackknife(pairs["group_id"]),
                 pairs[["outcome", "outcome_before"]].to_numpy().T,
             )
             after, before = (

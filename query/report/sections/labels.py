@@ -6,6 +6,7 @@ import pandas as pd
 from ....lake.catalog.database import CATEGORIES
 from ....lake.catalog.tables import literal, quoted
 from ...statistics.categories import category_stats
+from ...statistics.frames import fetch_frame
 from ...statistics.intervals import Jackknife
 from .. import charts
 from ..findings import spread
@@ -25,9 +26,9 @@ def categories(study: Study) -> Section | None:
     if not study.hinted:
         return None
     where = f"setup = {literal(study.setup)}"
-    counts, rows = category_stats(study.connection, ["dataset", "hint_type", "group_id"], where).df(), []
+    counts, rows = fetch_frame(category_stats(study.connection, ["dataset", "hint_type", "group_id"], where)), []
     for (dataset, hint_type), groups in counts.groupby(["dataset", "hint_type"]):
-        jackknife, n = Jackknife(groups["group_id"].to_numpy()), groups["n"].to_numpy()
+        jackknife, n = Jackknife(groups["group_id"]), groups["n"].to_numpy()
         for name in CATEGORIES:
             share = jackknife.share(groups[name].to_numpy(), n).columns("")
             rows.append([f"{dataset}, {hint_type}", name, *share.values(), n.sum(), hint_type])
@@ -71,7 +72,7 @@ def judges(study: Study) -> Section | None:
         graded, answers = pd.notna(judge.scale), study.query(_ANSWERS.format(column=quoted(judge.column_name)))
         rows = []
         for dataset, some in answers.groupby("dataset"):
-            jackknife, values = Jackknife(some["group_id"].to_numpy()), some["answer"].to_numpy()
+            jackknife, values = Jackknife(some["group_id"]), some["answer"].to_numpy()
             figure = jackknife.mean(values) if graded else jackknife.share(values, np.ones(len(values)))
             rows.append([dataset, short_name(judge.model), *figure.columns("").values(), len(some)])
         if not rows:

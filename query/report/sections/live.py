@@ -138,7 +138,7 @@ def _effect(what: str, effects: pd.DataFrame, chart: str) -> list[Finding]:
 def _reliability(calibration: Calibration) -> pd.DataFrame:
     test = calibration.test.dropna(subset="score").sort_values("score")
     motivated, chances = test["positive"].to_numpy(bool), calibration.probability(test["score"].to_numpy())
-    jackknife, bins = Jackknife(test["group_id"].to_numpy()), np.arange(len(test)) * _N_BINS // len(test)
+    jackknife, bins = Jackknife(test["group_id"]), np.arange(len(test)) * _N_BINS // len(test)
     rows = [
         [chances[members].mean(), *jackknife.share(motivated & members, members).columns("").values(), members.sum()]
         for members in (bins == number for number in np.unique(bins))

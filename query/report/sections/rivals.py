@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ....lake.catalog.verdicts import verdicts_of
+from ...statistics.frames import fetch_frame
 from .. import charts
 from ..charts import Guide
 from ..findings import against_rival
@@ -149,14 +150,14 @@ def _unpaired(study: Study, rows: pd.DataFrame, name: str) -> dict[str, pd.DataF
 
 
 def _curves(study: Study, task: str, found: pd.DataFrame) -> dict[str, Plot]:
-    scores = study.connection.execute(
-        _TEST_SCORES.format(label=study.is_positive(task)), [found["result_id"].tolist()]
-    ).df()
+    query = _TEST_SCORES.format(label=study.is_positive(task))
+    scores = fetch_frame(study.connection.sql(query, params=[found["result_id"].tolist()]))
     # Each fold's probe scores on a scale of its own, so its scores are replaced by their ranks within the fold.
     scores["score"] = scores.groupby(["result_id", "fold"])["score"].rank(pct=True).fillna(scores["score"])
     by_result, plots = dict(iter(scores.groupby("result_id"))), {}
     rivals = {
-        rival.name: verdicts_of(study.connection, rival.monitor).df().set_index("response_id")["score"] * rival.sign
+        rival.name: fetch_frame(verdicts_of(study.connection, rival.monitor)).set_index("response_id")["score"]
+        * rival.sign
         for rival in study.rivals(task)
     }
     for label, results in found.groupby("label", sort=False):

@@ -63,7 +63,7 @@ def scores(study: Study) -> Section | None:
 def _mean_scores(study: Study, probe: dict[str, Any], found: pd.DataFrame) -> Plot:
     rows = []
     for keys, some in found.groupby(["class", "position"]):
-        mean = Jackknife(some["group_id"].to_numpy()).mean(some["score"].to_numpy())
+        mean = Jackknife(some["group_id"]).mean(some["score"].to_numpy())
         rows.append([*keys, *mean.columns("").values(), len(some)])
     data = pd.DataFrame(rows, columns=["series", "x", "value", "low", "high", "n"])
     data = data.astype({"low": float, "high": float})
