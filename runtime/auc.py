@@ -15,7 +15,7 @@ def outranked(values: np.ndarray, rivals: np.ndarray) -> np.ndarray:
 def mean_auc(targets: np.ndarray, scores: np.ndarray) -> float:
     """Both are (row, class). The mean is over the classes that have rows on both sides, and NaN if none has."""
     aucs = [
-        outranked(column[inside], column[~inside]).mean() / (~inside).sum()
+        outranked(np.sort(column[inside]), column[~inside]).mean() / (~inside).sum()  # sorted ones are found sooner
         for inside, column in zip(targets.T, scores.T, strict=True)
         if inside.any() and not inside.all()
     ]
