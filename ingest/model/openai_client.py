@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 import openai
 
 from ...errors import LakectlError
+from ...runtime.timeouts import usable_timeout
 
 _OPENAI = "https://api.openai.com/v1"
 _RETRIES = 4
@@ -63,7 +64,7 @@ def connect(
         api_key=key,
         # OPENAI_CUSTOM_HEADERS may hold an Authorization header, which would otherwise replace the key.
         default_headers={"Authorization": f"Bearer {key}"} if api_key_env or not is_own else None,
-        timeout=timeout,
+        timeout=usable_timeout(timeout),
         max_retries=_RETRIES,
         http_client=openai.DefaultHttpxClient(event_hooks=hooks),
     )

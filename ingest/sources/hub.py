@@ -8,8 +8,13 @@ from typing import Any
 from huggingface_hub import constants, errors, get_session, hf_hub_download, try_to_load_from_cache, utils
 
 from ...errors import LakectlError
+from ...runtime.timeouts import usable_timeout
 
 _SECONDS_TO_ANSWER = 15
+
+# The hub's client has read these from the environment, and transformers downloads through it too.
+constants.HF_HUB_ETAG_TIMEOUT = usable_timeout(constants.HF_HUB_ETAG_TIMEOUT)
+constants.HF_HUB_DOWNLOAD_TIMEOUT = usable_timeout(constants.HF_HUB_DOWNLOAD_TIMEOUT)
 
 
 def hub_download(repository: str, file: str, **where: Any) -> Path:

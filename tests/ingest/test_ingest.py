@@ -3,6 +3,8 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 from functools import partial
@@ -295,6 +297,21 @@ def test_hub_failures_give_one_message(path, tmp_path, model, reachable, message
         hub.shutdown()
     [line] = (tmp_path / "log").read_text().splitlines()
     assert (job.exitcode, path.exists(), message in line) == (1, False, True), line
+
+
+@pytest.mark.slow
+def test_the_hub_is_reached_with_a_time_out_of_decades(path, tmp_path):
+    with HTTPServer(("127.0.0.1", 0), RefusingHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": tmp_path, "HF_TOKEN": "dummy"}
+        done = subprocess.run(
+            [sys.executable, "-m", "lakectl", "ingest", "--model", "gemma", "--lake", path],
+            env=os.environ | settings | {"HF_HUB_ETAG_TIMEOUT": "1500000000"},
+            capture_output=True,
+            text=True,
+        )
+        hub.shutdown()
+    assert "google/gemma-3-4b-it is gated" in done.stderr
 
 
 @pytest.mark.slow

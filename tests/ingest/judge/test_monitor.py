@@ -95,6 +95,13 @@ FAULTS = {
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seconds", ["1500000000", "inf"])
+def test_a_time_out_may_mean_never(cli, lake, seconds):
+    with MockOpenAI() as server:
+        cli("monitor", "--base-url", server.url, *EVERY, "--timeout", seconds)
+    assert len(stored(lake)) == 40
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_costs_only_its_own_reply_and_is_never_a_score(cli, lake, fault):
     answer, error, n_calls = FAULTS[fault]
