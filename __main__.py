@@ -2,9 +2,11 @@
 
 import atexit
 import gc
+import os
 import sys
 
 from .runtime.cpus import limit_arithmetic_threads
+from .runtime.progress import refresh_seconds
 
 
 def start() -> None:
@@ -13,6 +15,7 @@ def start() -> None:
         gc.disable()
         atexit.register(gc.freeze)
     limit_arithmetic_threads()
+    os.environ.setdefault("TQDM_MININTERVAL", str(refresh_seconds()))  # for the bars of the libraries that load models
     from .cli import main
 
     main(prog_name="lakectl")

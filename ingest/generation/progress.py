@@ -86,10 +86,10 @@ class Progress:
         forecast = self._forecast
         rate, left = forecast.n_tokens / forecast.seconds, forecast.seconds_left()
         counts = [f"{count:,} {category}" for category, count in self.categories.most_common()]
-        facts = [f"{rate:,.0f} tokens/s", *counts] if rate else counts
+        facts = [f"{rate:,.0f} tokens/s", *counts] if rate and left is not None else counts
         if left:
             facts.insert(0, f"{describe_seconds(left, forecast.is_bound)} left")
-        self._bar.set_description_str(", ".join(facts) or "reading", refresh=False)
+        self._bar.set_description_str(", ".join(facts) or "reading prompts", refresh=False)
 
     def _warn(self) -> None:
         advice = {

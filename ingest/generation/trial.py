@@ -24,7 +24,7 @@ class _Stopwatch(Forecast):
 
     def add_tokens(self, count: int) -> None:
         super().add_tokens(count)
-        if self.seconds > self.most_seconds and (self.n_tokens or self.n_replies):
+        if self.seconds > self.most_seconds and self.seconds_left() is not None:
             raise _TimeIsUpError
 
 

@@ -22,8 +22,26 @@ def test_the_forecast_is_near_the_truth_when_replies_end_in_waves(n_replies, lim
                 forecast.add_reply("run", Response({"n_tokens": reply[0]}, None))
         running = [reply for reply in running if reply[0] > reply[1]]
         said.append((now[0], forecast.seconds_left(), forecast.is_bound))
-    assert all(elapsed + left >= total for elapsed, left, bound in said if bound)
+    assert all(elapsed + left >= total for elapsed, left, bound in said[1:] if bound)
     assert all(
         abs(elapsed + left - total) < 0.25 * total for elapsed, left, bound in said if not bound and elapsed > total / 4
     )
     assert said[-1][1] == 0
+
+
+@pytest.mark.parametrize("n_replies", [200, 384, 2000])
+def test_slow_prompts_are_not_taken_for_slow_tokens(n_replies):
+    """Each step starts up to 10 of 200 replies. A prompt takes as long as 60 tokens, and a reply has 50."""
+    n_waiting, running, now, said = n_replies, [], [0], []
+    forecast = Forecast(n_replies, 50, lambda: now[0])
+    while n_waiting or running:
+        n_new = min(10, n_waiting, 200 - len(running))
+        n_waiting, running = n_waiting - n_new, [age + 1 for age in [*running, *[0] * n_new]]
+        now[0] += 60 * n_new + len(running)
+        forecast.add_tokens(len(running))
+        for _ in range(running.count(50)):
+            forecast.add_reply("run", Response({"n_tokens": 50}, None))
+        running = [age for age in running if age < 50]
+        said.append((now[0], forecast.seconds_left()))
+    assert [left is None for _, left in said] == [True] * 20 + [False] * (len(said) - 20)
+    assert [elapsed + left for elapsed, left in said[20:]] == pytest.approx([110 * n_replies] * len(said[20:]), rel=0.1)
