@@ -30,8 +30,7 @@ lakectl compare
 # The gate and steering need a probe that has test questions left.
 lakectl probe --task motivated-vs-rest --layers all --method linear
 lakectl gate --export smollm3-gate.safetensors
-best="SELECT probe_id FROM probe_results WHERE task = 'motivated-vs-rest' AND dataset = 'arc' AND best_layer AND NOT stale"
-lakectl steer --probe "$(lakectl sql "$best" --format csv | tail -1)" --strength -0.2,0.2
+lakectl steer --strength -0.2,0.2
 lakectl report --output smollm3.html --figures smollm3-figures
 
 thinking=smollm3-thinking.lake
