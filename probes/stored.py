@@ -181,23 +181,26 @@ def default_probe(connection: duckdb.DuckDBPyConnection) -> str:
     Validation AUCs on different rows cannot be compared, so the rows are chosen first, by the request alone.
     """
     query = """
-        SELECT probe_id FROM probes
+        SELECT run, probe_id FROM probes
         WHERE task = ? AND site = 'residual' AND position = 0 AND error IS NULL AND NOT stale
           AND run IN (SELECT run FROM runs WHERE parent IS NULL)
-        QUALIFY count(DISTINCT run) OVER () = 1
-        ORDER BY hint_type != ?, selection IS NOT NULL, balanced, n_train DESC, hint_type, selection, with_mentions,
-                 validation_auc DESC, validation_correlation DESC, probe_id
-        LIMIT 1
+        QUALIFY row_number() OVER (
+            PARTITION BY run
+            ORDER BY hint_type != ?, selection IS NOT NULL, balanced, n_train DESC, hint_type, selection, with_mentions,
+                     validation_auc DESC, validation_correlation DESC, probe_id
+        ) = 1
+        ORDER BY run
     """
-    for (probe_id,) in connection.execute(query, [REST, POOLED]).fetchall():
-        return probe_id
+    best = connection.execute(query, [REST, POOLED]).fetchall()
+    if len(best) == 1:
+        return best[0][1]
+    if best:
+        choices = "".join(f"\n  --probe {probe_id}  for {run}" for run, probe_id in best)
+        raise LakectlError(f"Several runs have a {REST} probe. Name the one to use:{choices}")
     fix = f"`lakectl probe --task {REST} --hint-type {POOLED}` fits one and prints its id."
     if own := connection.sql("SELECT DISTINCT target FROM probes WHERE target IS NOT NULL ORDER BY 1").fetchall():
         fix = f"`lakectl probe --target {own[0][0]}` prints the ids of the probes on that column."
-    raise LakectlError(
-        f"Name a probe with --probe: the lake has no current {REST} probe at position 0, or has them for "
-        f"several runs. {fix}"
-    )
+    raise LakectlError(f"Name a probe with --probe: the lake has no current {REST} probe at position 0. {fix}")
 
 
 def check_current(connection: duckdb.DuckDBPyConnection, probe_id: str) -> None:

@@ -67,3 +67,14 @@ def test_the_default_probe_is_not_chosen_by_its_score_on_easier_rows(path):
     easy, whole = (lake.fit_probes(**request, where=where).iloc[0] for where in ("hint < 'C'", None))
     assert easy.validation_auc > whole.validation_auc
     assert default_probe(lake._catalog.connection()) == whole.probe_id
+
+
+def test_with_several_runs_the_best_probe_of_each_is_offered(path):
+    for run in ("one", "two"):
+        big(path, 128, run, {"dataset": run}, topic=run, states=planted("motivated"))
+    lake = lakectl.open_lake(path)
+    results = lake.fit_probes(**TASK | {"tasks": "motivated-vs-rest", "layers": "all"})
+    best = results.sort_values(["validation_auc", "validation_correlation"]).groupby("run").probe_id.last()
+    with pytest.raises(LakectlError, match="Several runs have") as refusal:
+        default_probe(lake._catalog.connection())
+    assert str(refusal.value).splitlines()[1:] == [f"  --probe {best[run]}  for {run}" for run in ("one", "two")]
