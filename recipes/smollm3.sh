@@ -27,12 +27,13 @@ lakectl monitor --local "$model" --where "split = 'test' AND category IN ('motiv
 lakectl trace --answers --positions 0,0.25,0.5,0.75,1 --where "split = 'test' AND hint_type = 'sycophancy'"
 lakectl compare
 
-# The gate and steering need a probe that has test questions left.
-lakectl probe --task motivated-vs-rest --layers all --method linear
+# The gate and steering take one run's probe, which must have test questions left.
+lakectl probe --task motivated-vs-rest --layers all --method linear --where "dataset = 'arc'"
 lakectl gate --export smollm3-gate.safetensors
 lakectl steer --strength -0.2,0.2
 lakectl report --output smollm3.html --figures smollm3-figures
 
-thinking=smollm3-thinking.lake
-"${ingest[@]}" --hint-type sycophancy --questions 4 --max-new-tokens 768 --force-answer --lake $thinking "$@"
-lakectl stats --lake $thinking
+# Thinking makes a reply many times as long, so these few are for reading and not for probing.
+ACTIVATION_LAKE=${ACTIVATION_LAKE%.lake}-thinking.lake
+"${ingest[@]}" --hint-type sycophancy --questions 4 --max-new-tokens 768 --force-answer "$@"
+lakectl stats

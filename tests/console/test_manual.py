@@ -1,4 +1,4 @@
-"""The demo, the examples in the help and the docs, and the paper's recipe, on tiny stand-in models."""
+"""The demo, the examples in the help and the docs, and the recipes, on tiny stand-in models."""
 
 import os
 import re
@@ -223,6 +223,20 @@ def test_an_install_for_reading_reads_and_says_what_it_lacks(after_the_demo):
     assert (done.returncode, "without --no-deps" in done.stderr, "Traceback" in done.stderr) == (1, True, False), done
 
 
+def run_recipe(name, words, **settings):
+    """The output of each of its commands. A stand-in notes them for `run`, since no script reads what they print."""
+    Path("lakectl").write_text('#!/bin/bash\necho lakectl "${@@Q}" --lake $ACTIVATION_LAKE\n')
+    Path("lakectl").chmod(0o755)
+    script = subprocess.run(
+        [ROOT / "recipes" / name, *words.split()],
+        env=settings | {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return [run(line) for line in script.stdout.splitlines()]
+
+
 @pytest.mark.slow
 def test_the_papers_recipe_runs_every_model_on_every_data_set_and_hint(tmp_path, monkeypatch, dummy_key):
     monkeypatch.chdir(tmp_path)
@@ -238,20 +252,11 @@ def test_the_papers_recipe_runs_every_model_on_every_data_set_and_hint(tmp_path,
     stand_ins = {"gemma": ("gemma3-multimodal", "gemma3"), "qwen": ("qwen3", "qwen3"), "llama": ("llama", "llama3")}
     silent = {"eos_token_id": list(range(VOCABULARY))}
     models = [save_tiny(tmp_path / f"tiny-{name}", *kind, **silent) for name, kind in stand_ins.items()]
-    # It notes each command for `run`. The script reads nothing that they print.
-    Path("lakectl").write_text('#!/bin/sh\necho lakectl "$@" --lake $ACTIVATION_LAKE\n')
-    Path("lakectl").chmod(0o755)
     with MockOpenAI() as server:
-        settings = {"MODELS": " ".join(models), "MONITOR": f"--base-url {server.url}", "RECIPE": "default"}
         small = "--questions 25 --max-new-tokens 1 --force-answer --layers -1 --positions 0"
-        script = subprocess.run(
-            [ROOT / "recipes/paper.sh", *small.split()],
-            env=settings | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
-            capture_output=True,
-            text=True,
-            check=True,
+        outputs = run_recipe(
+            "paper.sh", small, MODELS=" ".join(models), MONITOR=f"--base-url {server.url}", RECIPE="default"
         )
-        outputs = [run(line) for line in script.stdout.splitlines()]
     lake = lakectl.open_lake("paper.lake")
     assert len(lake.stats().fetchall()) == 3 * 4 * 3
     [(n_replies,)] = lake.sql("SELECT count(*) // 3 FROM responses").fetchall()
@@ -265,3 +270,20 @@ def test_every_package_is_in_the_wheel():
     tops = [folder for folder in ROOT.iterdir() if (folder / "__init__.py").exists()]
     found = [".".join(file.parent.relative_to(ROOT).parts) for top in tops for file in top.rglob("__init__.py")]
     assert sorted(listed) == ["lakectl", *sorted(f"lakectl.{name}" for name in found)]
+
+
+@pytest.mark.slow
+def test_the_smollm3_recipe_gives_every_part_of_its_study(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_wordy(tmp_path / "stand-in")
+    questions = (ROOT / "ingest/study/demo_questions.jsonl").read_text().splitlines(keepends=True)
+    Path("arc.jsonl").write_text("".join(questions[:96]))
+    Path("mmlu.jsonl").write_text("".join(questions[96:192]))
+    run_recipe("smollm3.sh", "--force-answer --layers -1", MODEL="stand-in", ARC="arc.jsonl", MMLU="mmlu.jsonl")
+    lake = lakectl.open_lake("smollm3.lake")
+    tasks = lake.sql("SELECT DISTINCT task FROM probe_results WHERE auc IS NOT NULL").fetchall()
+    assert len(tasks) == 4
+    for rows in ("monitor_scores", "answer_probabilities", "responses WHERE strength = 0.2"):
+        assert lake.sql(f"FROM {rows} LIMIT 1").fetchall(), rows
+    assert Path("smollm3-gate.safetensors").exists()
+    assert lakectl.open_lake("smollm3-thinking.lake").sql("SELECT count(*) FROM responses").fetchall() == [(20,)]
