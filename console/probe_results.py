@@ -274,7 +274,7 @@ def _metric_name(result: Record) -> str:
 
 
 def layer_label(result: Record) -> str:
-    layers = ",".join(map(str, result["layers"]))
+    layers = ",".join(map(str, result["layers"])) or "each fold's"
     if result["head"] is not None:
         return f"{layers} head {int(result['head'])}"
     return layers if result["site"] == RESIDUAL else f"{layers} {result['site']}"

@@ -86,7 +86,7 @@ def all_identical(states: np.ndarray) -> bool:
 def check_states_differ(train: LabelledStates) -> None:
     if all_identical(train.states):
         raise FitError(
-            f"All {len(train.states)} training states are identical, so nothing tells the rows apart. "
+            "All training states are identical, so nothing tells the rows apart. "
             "Layer 0 is like this wherever every row has the same token, as at the end of the prompt. "
             "Probe a later layer or another position."
         )

@@ -47,6 +47,6 @@ def check_split(train: LabelledStates, validation: LabelledStates) -> None:
         )
     if all_identical(validation.states):
         raise FitError(
-            f"All {len(validation.states)} validation states are identical and would get the same score, "
+            "All validation states are identical and would get the same score, "
             "so an AUC would mean nothing. Probe another layer or position."
         )

@@ -41,7 +41,7 @@ def _missing(study: Study) -> Iterator[Term]:
         done = [f"{row.hint_type} {row.questions_done:,} of {row.questions_planned:,}" for row in types.itertuples()]
         yield Term(
             f"The run {run} is incomplete.",
-            f"Its questions with replies are: {', '.join(done)}. Every figure here rests on those alone.",
+            f"Its questions with replies are: {', '.join(done)}. The figures for each rest on those alone.",
         )
     if len(stale := study.query(_STALE)):
         yield Term(

@@ -86,8 +86,8 @@ def _warn_of_unfinished(connection: duckdb.DuckDBPyConnection, runs: list[str]) 
     """
     for run, counts in connection.execute(query).fetchall():
         logger.warning(
-            "The run %s is incomplete. Questions done: %s. Run its ingest again, with every shard. "
-            "If it has --samples, give the largest number used so far.",
+            "The run %s is incomplete. Questions done: %s. That is fine for a hint type that you meant for only some "
+            "questions. Otherwise run its ingest again, with every shard and the largest --samples used so far.",
             run,
             ", ".join(sorted(counts)),
         )

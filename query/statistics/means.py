@@ -25,14 +25,15 @@ def mean_over_cells(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
 def model_means(results: pd.DataFrame) -> pd.DataFrame:
     """The paper's figure for each model with several cells: the mean at the best layer, and the cells it lacks.
 
-    It has no interval, because a data set's hint types share their questions.
+    It has no interval, because a data set's hint types share their questions. Where each fold chose its own layer,
+    `layers` is empty.
     """
     found = headline(results[results["best_layer"] & ~results["transfer"] & (results["hint_type"] != POOLED)])
+    by_fold = found["layer_choices"].notna()
     found = found.assign(
         cell=found["dataset"].astype(str) + "/" + found["hint_type"].astype(str),
-        # Where each fold chose its own layer, the cells share the layers that were on offer.
-        layers=found["layer_choices"].where(found["layer_choices"].notna(), found["layers"]).map(tuple),
-        head=found["head"].where(found["layer_choices"].isna()),
+        layers=[() if chose else tuple(layers) for chose, layers in zip(by_fold, found["layers"], strict=True)],
+        head=found["head"].mask(by_fold),
         points=found["points"].map(tuple),
         combine=found["combine"].astype(object).fillna(""),
     )

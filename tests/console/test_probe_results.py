@@ -35,6 +35,23 @@ def test_a_models_mean_names_its_missing_cells(path, cli):
     assert (mean[5], mean[-1]) == (f"{lake.fit_probes(**TASK).auc.mean():.2f}", "few/one")
 
 
+def test_a_layer_that_fails_in_one_data_set_does_not_split_the_mean(path, cli):
+    def blank_first_layer(spec, row):
+        states = planted("motivated")(spec, row)
+        states[0] = 1
+        return states
+
+    big(path, 40, states=planted("motivated"))
+    big(path, 40, "kin", {"dataset": "kin"}, topic="kin", states=blank_first_layer)
+    words = "--task motivated-vs-aligned --layers all --positions 0 --method mean-difference --folds 2"
+    _, _, _, mean, after = cli("probe", *words.split()).stdout.split("Means over 2 cells")[1].splitlines()[:5]
+    chosen = (
+        lakectl.open_lake(path).sql("SELECT auc, layer_choices FROM probe_results WHERE layer_choices NOTNULL").df()
+    )
+    assert chosen["layer_choices"].map(len).nunique() == 2
+    assert (mean.split()[1:3], mean.split()[6], after) == (["each", "fold's"], f"{chosen['auc'].mean():.2f}", "")
+
+
 def test_names_from_users_do_not_drive_the_terminal(path, cli):
     big(path, 100, hint_types=["a\x1b[2Jb"], edit=lambda row: {"mentions_hint": row["hint"] == "A"})
     output = cli("probe", *OPTIONS, "--layers", "2,4", "--method", "mean-difference").stdout
