@@ -22,15 +22,16 @@ lakectl probe --task $tasks --layers all --positions 0,1 --method linear --folds
 lakectl probe --task $tasks --positions 0,1 --method rfm --folds 5
 lakectl probe --task hint-recovery --method linear --folds 5
 
-# Each of these runs the model again, so they keep to the test questions.
-lakectl monitor --local "$model" --where "split = 'test' AND category IN ('motivated', 'aligned')"
-lakectl trace --answers --positions 0,0.25,0.5,0.75,1 --where "split = 'test' AND hint_type = 'sycophancy'"
+# Each of these runs the model again, so they keep to ARC's test questions.
+held_out="dataset = 'arc' AND split = 'test' AND hint_type = 'sycophancy'"
+lakectl monitor --local "$model" --where "$held_out AND category IN ('motivated', 'aligned')"
+lakectl trace --answers --positions 0,0.25,0.5,0.75,1 --where "$held_out"
 lakectl compare
 
 # The gate and steering take one run's probe, which must have test questions left.
 lakectl probe --task motivated-vs-rest --layers all --method linear --where "dataset = 'arc'"
 lakectl gate --export smollm3-gate.safetensors
-lakectl steer --strength -0.2,0.2
+lakectl steer --strength -0.2
 lakectl report --output smollm3.html --figures smollm3-figures
 
 # Thinking makes a reply many times as long, so these few are for reading and not for probing.
