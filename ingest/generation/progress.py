@@ -89,7 +89,8 @@ class Progress:
         facts = [f"{rate:,.0f} tokens/s", *counts] if rate and left is not None else counts
         if left:
             facts.insert(0, f"{describe_seconds(left, forecast.is_bound)} left")
-        self._bar.set_description_str(", ".join(facts) or "reading prompts", refresh=False)
+        otherwise = "reading prompts" if left is None else "done"
+        self._bar.set_description_str(", ".join(facts) or otherwise, refresh=False)
 
     def _warn(self) -> None:
         advice = {
