@@ -189,7 +189,8 @@ def _check_request(cells: list[Cell], runs: list[RunSpec], source: RowSource, op
         )
     for spec in runs:
         if not present[spec.run]:
-            logger.warning("Left out the run %s, which has no %s to probe.", spec.run, kind)
+            among = " that meets --where" if options.where else ""
+            logger.warning("Left out the run %s, which has no %s to probe%s.", spec.run, kind, among)
     if options.transfer and not any(cell.transfers for cell in cells):
         raise LakectlError(
             f"The selected rows have no other {' or '.join(options.transfer)} of the same model and settings to "

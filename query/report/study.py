@@ -194,7 +194,8 @@ class Study:
     ) -> pd.DataFrame:
         """A task's results at one site, by default its main one.
 
-        They are those of the method with the most cells, RFM first, at the layer that validation rows chose.
+        They are those of one method, at the layer that validation rows chose. It has the most cells, and then the most
+        results, so that a sweep of layers or a transfer by one method alone is drawn. RFM wins a tie.
         """
         if (key := (task, best_layer, transfers, every_method, site)) not in self._chosen:
             self._chosen[key] = self._choose(*key)
@@ -207,9 +208,9 @@ class Study:
         found = self.results[(self.results["task"] == task) & self.results["site"].isin(sites)]
         if len(found) and not every_method:
             cells = found.drop_duplicates(["method", "run", "hint_type"])["method"].value_counts()
-            found = found[
-                found["method"] == max(cells.index, key=lambda name: (cells[name], name == "rfm", name == "linear"))
-            ]
+            results = found["method"].value_counts()
+            method = max(cells.index, key=lambda name: (cells[name], results[name], name == "rfm", name == "linear"))
+            found = found[found["method"] == method]
         # A result whose folds each chose their own layer belongs to no one layer.
         found = found[found["best_layer"] if best_layer else found["layer_choices"].isna()]
         return found if transfers else found[~found["transfer"]]

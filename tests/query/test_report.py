@@ -171,6 +171,14 @@ def test_a_curve_averages_the_same_data_sets_at_every_layer(path):
 
 
 @pytest.mark.slow
+def test_a_sweep_of_layers_is_drawn_though_rfm_read_only_one(path):
+    lake = lakectl.open_lake(big(path, 60, states=planted("motivated")))
+    swept = lake.fit_probes(**TASK | {"layers": "all"})
+    lake.fit_probes(**TASK | {"methods": "rfm"})
+    assert lake.figures()["layers-motivated-vs-aligned-0"].data["value"].tolist() == swept["auc"].tolist()
+
+
+@pytest.mark.slow
 def test_the_scores_of_different_folds_are_not_read_on_one_scale(path):
     def states(spec, row):
         return planted("motivated", strength=1)(spec, row) * 10 ** seeded(row["question_id"]).random()
