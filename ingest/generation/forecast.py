@@ -49,11 +49,11 @@ class Forecast:
 
     def seconds_left(self) -> float | None:
         """None while the first prompts are being read, whose pace says nothing of the rest."""
-        if not self.n_replies and not self._writing_tokens:
-            return None
         unfinished, seconds = self.total - self.n_replies, self.seconds
         if not self._limit or not self.n_tokens:
-            return seconds * unfinished / self.n_replies
+            return seconds * unfinished / self.n_replies if self.n_replies else None
+        if not self.n_replies and not self._writing_tokens:
+            return None
         unfinished_tokens = self.n_tokens - self._finished_tokens
         # The general path reports a whole reply's tokens at once, and then none is in flight.
         in_flight = min(self._in_flight, unfinished) if unfinished_tokens > 0 else 0

@@ -85,7 +85,7 @@ def steer(store: Commits, catalog: Catalog, options: SteerOptions) -> dict[str, 
     layers = tuple(sorted({layer for spec in specs for layer in spec.layers}))
     choices = EngineChoices(parent.settings.dtype, options.device, layers, longest, sampler_for(parent.settings))
     loaded = LoadedModel(checkpoint, choices)
-    with closing(Progress(total)) as progress:
+    with closing(Progress(total, parent.settings.max_new_tokens)) as progress:
         for work in works:
             writer = RunWriter(store, work.spec, loaded.final_norm)
             work.start(writer)

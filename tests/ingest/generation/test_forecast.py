@@ -1,5 +1,9 @@
+from itertools import count
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lakectl.ingest.generation.forecast import Forecast
 from lakectl.lake.arrays.writer import Response
@@ -45,3 +49,14 @@ def test_slow_prompts_are_not_taken_for_slow_tokens(n_replies):
         said.append((now[0], forecast.seconds_left()))
     assert [left is None for _, left in said] == [True] * 20 + [False] * (len(said) - 20)
     assert [elapsed + left for elapsed, left in said[20:]] == pytest.approx([110 * n_replies] * len(said[20:]), rel=0.1)
+
+
+@given(limit=st.sampled_from([None, 1, 50]), steps=st.lists(st.tuples(st.integers(0, 5), st.booleans()), max_size=12))
+def test_any_order_of_tokens_and_replies_gives_a_time_or_none(limit, steps):
+    forecast = Forecast(12, limit, count().__next__)
+    for n_tokens, ends in steps:
+        forecast.add_tokens(n_tokens)
+        if ends:
+            forecast.add_reply("run", Response({"n_tokens": n_tokens}, None))
+        left = forecast.seconds_left()
+        assert left >= -1e-9 if left is not None else not forecast.n_replies
