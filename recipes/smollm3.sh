@@ -31,10 +31,10 @@ lakectl compare
 # The gate and steering take one run's probe, which must have test questions left.
 lakectl probe --task motivated-vs-rest --layers all --method linear --where "dataset = 'arc'"
 lakectl gate --export smollm3-gate.safetensors
-lakectl steer --strength -0.2
+lakectl steer --strength -0.2,0.2
 lakectl report --output smollm3.html --figures smollm3-figures
 
 # Thinking makes a reply many times as long, so these few are for reading and not for probing.
 ACTIVATION_LAKE=${ACTIVATION_LAKE%.lake}-thinking.lake
-"${ingest[@]}" --hint-type sycophancy --questions 4 --max-new-tokens 768 --force-answer "$@"
+"${ingest[@]}" --hint-type sycophancy --questions 8 --max-new-tokens 768 --force-answer "$@"
 lakectl stats

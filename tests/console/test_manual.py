@@ -286,4 +286,4 @@ def test_the_smollm3_recipe_gives_every_part_of_its_study(tmp_path, monkeypatch)
     for rows in ("monitor_scores", "answer_probabilities", "responses WHERE strength = -0.2"):
         assert lake.sql(f"FROM {rows} LIMIT 1").fetchall(), rows
     assert Path("smollm3-gate.safetensors").exists()
-    assert lakectl.open_lake("smollm3-thinking.lake").sql("SELECT count(*) FROM responses").fetchall() == [(20,)]
+    assert lakectl.open_lake("smollm3-thinking.lake").sql("SELECT count(*) FROM responses").fetchall() == [(40,)]
