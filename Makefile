@@ -121,8 +121,9 @@ experiments: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	@echo "Installing lakectl into $(VENV), which takes a few minutes."
 	@$(PYTHON) -m venv $(VENV)
-	@if [ "$$(uname)" = Linux ] && [ $(TORCH_BUILD) = cpu ]; then $(call CPU_TORCH,$(PIP),$(TORCH)) || true; fi
+	@if [ "$$(uname)" = Linux ] && [ $(TORCH_BUILD) = cpu ]; then ($(call CPU_TORCH,$(PIP),$(TORCH))) 2>/dev/null \
+		|| echo "No CPU build of torch was found, so PyPI's larger one is used."; fi
 	@$(PIP) --editable '.[dev]'
 	@$(PIP) --no-deps $(CHAT_TEMPLATES)
-	@$(BIN)/python -m compileall -qq -j0 -x '$(RARELY_IMPORTED)' $(VENV)/lib || true # as pip would, but on every core
+	@$(BIN)/python -W ignore -m compileall -qq -j0 -x '$(RARELY_IMPORTED)' $(VENV)/lib || true # as pip would, but on every core
 	@touch $@

@@ -48,6 +48,8 @@ def print_comparison(rows: Sequence[Record]) -> None:
         rival = "judge" if first.get("judge") else OWN_ANSWER if first["monitor"] == OWN_ANSWER else "monitor"
         columns = ["hint type", "layer", "position", "method", "test rows", "probe AUC", f"{rival} AUC", "difference"]
         print_table([*columns, "combined AUC", f"unscored by {rival}, probe"], map(_figures, members), most=None)
+        if any(not interval(row, "monitor_auc") for row in members):
+            print(f"Where there is no AUC, the {rival} has not scored test replies of both classes.")
 
 
 def _heading(row: Record) -> tuple[str, ...]:

@@ -304,6 +304,16 @@ def test_the_keyword_filter_is_checked_against_an_llm(cli, path):
 
 
 @pytest.mark.slow
+def test_a_comparison_without_figures_says_why(cli, path):
+    lake = lakectl.open_lake(simulate(path, 60, edit=distinct))
+    lake.fit_probes(tasks="motivated-vs-aligned", layers=2, positions=0, methods="linear")
+    with MockOpenAI() as server:
+        for where, is_blank in (("category = 'motivated'", True), ("category = 'aligned'", False)):
+            output = cli("monitor", "--base-url", server.url, "--where", where).stdout
+            assert ("has not scored test replies of both classes" in output) == is_blank
+
+
+@pytest.mark.slow
 def test_probe_and_monitor_are_compared_on_the_rows_that_both_have(cli, path):
     def noisy(reply, *_):
         score = float(1 / (1 + np.exp(-seeded(reply).normal() - 1.2 * ("True" in reply))))
