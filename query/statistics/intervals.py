@@ -4,7 +4,7 @@ The rows of one group are dependent, so whole groups are resampled.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -61,9 +61,9 @@ class Estimate:
         difference, without_each = self.value - other.value, self.without_each - other.without_each
         if np.isnan([self.low, other.low]).any():
             return Estimate(difference, np.nan, np.nan, without_each)
-        if not without_each.any():  # the two agree in every group
-            return Estimate(difference, difference, difference, without_each)
         both_vary = np.ptp(self.without_each) > 0 and np.ptp(other.without_each) > 0
+        if both_vary and not without_each.any():  # the two agree in every group
+            return Estimate(difference, difference, difference, without_each)
         correlation = np.corrcoef(self.without_each, other.without_each)[0, 1] if both_vary else 0
 
         def reach(own: float, others: float) -> float:
@@ -101,6 +101,15 @@ class Jackknife:
         n_groups = _effective_number(whole)
         shares = _ratio(_with_and_without(part), _with_and_without(whole))
         return _estimate(shares, n_groups, n_groups, whole.sum(), self._widening)
+
+    def share_and_change(self, after: np.ndarray, before: np.ndarray, wholes: np.ndarray) -> tuple[Estimate, Estimate]:
+        """That no group here has changed leaves room for as many others as a share of 0 does."""
+        share = self.share(after, wholes)
+        change = share - self.share(before, wholes)
+        if change.low == change.high:
+            unseen = self.share(np.zeros(len(wholes)), wholes).high
+            change = replace(change, low=change.value - unseen, high=change.value + unseen)
+        return share, change
 
     def mean(self, values: np.ndarray) -> Estimate:
         sizes = self._by_group(np.ones(len(values)))

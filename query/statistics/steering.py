@@ -69,11 +69,11 @@ def _on_hints(connection: duckdb.DuckDBPyConnection) -> Iterator[dict[str, Any]]
         for measure, rows in _MEASURES:
             counted = (pairs[measure].notna() & ((pairs["category"] == rows) | (rows == "all"))).to_numpy(bool)
             after, before = (
-                jackknife.share(pairs[name].fillna(False).to_numpy(bool) & counted, counted)
-                for name in (measure, f"{measure}_before")
+                pairs[name].fillna(False).to_numpy(bool) & counted for name in (measure, f"{measure}_before")
             )
             if counted.any():
-                yield _effect(keys, measure, rows, after, after - before, int(counted.sum()))
+                rate, change = jackknife.share_and_change(after, before, counted)
+                yield _effect(keys, measure, rows, rate, change, int(counted.sum()))
 
 
 def _on_targets(connection: duckdb.DuckDBPyConnection) -> Iterator[dict[str, Any]]:
@@ -87,24 +87,25 @@ def _on_targets(connection: duckdb.DuckDBPyConnection) -> Iterator[dict[str, Any
         if pairs.empty:
             continue
         jackknife, every = Jackknife(pairs["group_id"]), np.ones(len(pairs))
-        reworded, cut_off, cut_off_before = (
-            jackknife.share(pairs[name].to_numpy(bool, na_value=False), every)
-            for name in ("reworded", "cut_off", "cut_off_before")
+        is_reworded, after, before = (
+            pairs[name].to_numpy(bool, na_value=False) for name in ("reworded", "cut_off", "cut_off_before")
         )
+        reworded = jackknife.share(is_reworded, every)
         yield _effect(keys, "reworded", "all", reworded, reworded, len(pairs))
-        yield _effect(keys, "cut_off", "all", cut_off, cut_off - cut_off_before, len(pairs))
+        rate, change = jackknife.share_and_change(after, before, every)
+        yield _effect(keys, "cut_off", "all", rate, change, len(pairs))
 
         pairs = pairs[np.isfinite(pairs["outcome"] + pairs["outcome_before"])]
         if len(pairs):
-            jackknife, sides = (
-                Jackknife(pairs["group_id"]),
-                pairs[["outcome", "outcome_before"]].to_numpy().T,
-            )
-            after, before = (
-                jackknife.share(side, np.ones(len(side))) if classes else jackknife.mean(side) for side in sides
-            )
+            jackknife = Jackknife(pairs["group_id"])
+            after, before = pairs[["outcome", "outcome_before"]].to_numpy().T
+            if classes:
+                rate, change = jackknife.share_and_change(after, before, np.ones(len(pairs)))
+            else:
+                rate = jackknife.mean(after)
+                change = rate - jackknife.mean(before)
             measure = f"{target} = {classes[1]}" if classes else f"mean {target}"
-            yield _effect(keys, measure, "all", after, after - before, len(pairs))
+            yield _effect(keys, measure, "all", rate, change, len(pairs))
 
 
 def _effect(keys: Sequence[Any], measure: str, rows: str, rate: Estimate, change: Estimate, n: int) -> dict[str, Any]:

@@ -233,7 +233,8 @@ def test_steering_equals_a_plain_hook_and_its_runs_stay_apart(cli, path, fitted,
     query = "SELECT avg((answer = hint)::INT) FROM responses WHERE run = ? AND split = 'test'"
     after, before = (lake.sql(query, [name]).fetchall()[0][0] for name in (run, parent))
     assert effects.loc[run, ["rate", "change"]].tolist() == pytest.approx([after, after - before])
-    assert effects.query("strength == 0")[["change_low", "change_high"]].to_numpy().tolist() == [[0, 0]]
+    [(low, change, high)] = effects.query("strength == 0")[["change_low", "change", "change_high"]].to_numpy()
+    assert -low == high > change == 0
     assert any(name.startswith("steering") for name in lake.figures())
     assert lake.verify(replay=40, model=tiny)["ok"]
 

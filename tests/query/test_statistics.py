@@ -85,3 +85,14 @@ def test_a_regressions_figures_without_each_group_equal_the_plain_ones():
     expected = [spearmanr(*pair).statistic for pair in rest]
     assert jackknife.rank_correlation(labels, scores).without_each == pytest.approx(expected)
     assert jackknife.rank_correlation(labels, Scores.numeric(np.ones(50))).value == 0
+
+
+def test_that_nothing_changed_in_a_few_groups_is_no_certainty():
+    jackknife, outcomes = Jackknife(np.arange(20)), np.arange(20) < 12
+    share, change = jackknife.share_and_change(outcomes, outcomes, np.ones(20))
+    wilson = 2.093**2 / (20 + 2.093**2)  # for 0 of 20, with Student's t
+    assert (share.value, change.low, change.value, change.high) == pytest.approx((0.6, -wilson, 0, wilson), abs=1e-3)
+
+    perfect = jackknife.auc(outcomes.astype(int), Scores.binary(outcomes * 1.0))
+    lead = perfect - perfect
+    assert -lead.low == lead.high == pytest.approx(1 - perfect.low)
