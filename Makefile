@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check
+PIP := $(BIN)/pip install --quiet --quiet --no-compile --disable-pip-version-check
 TORCH := torch==2.16.0
 # cpu or cuda. A cluster's login node has no GPU, but the jobs that it submits will.
 GPU_SIGNS := nvidia-smi sbatch qsub bsub condor_submit
